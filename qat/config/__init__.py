@@ -1,0 +1,1 @@
+"""What to quantize and when: plain frozen data."""

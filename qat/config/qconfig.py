@@ -1,0 +1,129 @@
+"""How one layer is quantized."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
+
+from qat.errors import ConfigError, require_one_of
+
+Scheme = Literal["static", "dynamic", "weight_only", "float16"]
+ActivationObserver = Literal["moving_average", "min_max"]
+WeightObserver = Literal["current", "moving_average", "min_max"]
+
+
+def _check_grid(kind: str, bits: int, momentum: float, limits: tuple[int, int] | None) -> None:
+    if not isinstance(bits, int) or not 2 <= bits <= 8:
+        raise ConfigError(f"{kind}_bits={bits!r} is not allowed. Use a whole number from 2 to 8.")
+    if not 0 < momentum <= 1:
+        raise ConfigError(f"momentum={momentum!r} is not allowed. Use a value above 0 and up to 1.")
+    if limits is not None and not (limits[0] <= 0 < limits[1] and limits[1] - limits[0] <= 255):
+        raise ConfigError(f"{kind} limits={limits!r} must include 0 and hold at most 256 integers.")
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The per-tensor grid of a layer's inputs and outputs."""
+
+    observer: ActivationObserver = "moving_average"
+    momentum: float = 0.1
+    bits: int = 8
+    symmetric: bool = False
+    #: The output's range, if it should not be observed.
+    fixed_range: tuple[float, float] | None = None
+    #: The exact integer range, in place of `bits`. It counts from the zero point if symmetric.
+    limits: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        require_one_of("observer", self.observer, get_args(ActivationObserver))
+        _check_grid("activation", self.bits, self.momentum, self.limits)
+        if self.fixed_range is not None:
+            low, high = self.fixed_range
+            if not (low <= 0 <= high and low < high and math.isfinite(high - low)):
+                raise ConfigError(f"fixed_range={self.fixed_range!r} must be (low, high), finite, around 0.")
+
+    @property
+    def integer_range(self) -> tuple[int, int]:
+        half = 2 ** (self.bits - 1)
+        return self.limits or ((-half, half - 1) if self.symmetric else (0, 2 * half - 1))
+
+    @property
+    def steps(self) -> int:
+        low, high = self.integer_range
+        return high - low
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The symmetric grid of a layer's weight. `current` measures the weight anew in each forward pass."""
+
+    observer: WeightObserver = "current"
+    momentum: float = 0.1
+    bits: int = 8
+    per_channel: bool = True
+    #: The exact integer range, in place of `bits` and of the target's cap.
+    limits: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        require_one_of("weight_observer", self.observer, get_args(WeightObserver))
+        _check_grid("weight", self.bits, self.momentum, self.limits)
+        if self.limits is not None and not (-128 <= self.limits[0] < 0 and self.limits[1] <= 127):
+            raise ConfigError(f"weight limits={self.limits!r} must be signed and lie within (-128, 127).")
+
+    @property
+    def integer_range(self) -> tuple[int, int]:
+        peak = 2 ** (self.bits - 1) - 1
+        return self.limits or (-peak, peak)
+
+    def capped(self, peak: int) -> "Weights":
+        """This grid within ±`peak`, unless it states its own limits."""
+        if self.limits is not None or self.integer_range[1] <= peak:
+            return self
+        return replace(self, limits=(-peak, peak))
+
+
+@dataclass(frozen=True)
+class QConfig:
+    """A scheme with its grids. Build one with `static`, `dynamic`, `weight_only` or `float16`."""
+
+    scheme: Scheme = "static"
+    activations: Activations = field(default_factory=Activations)
+    weights: Weights = field(default_factory=Weights)
+
+    def __post_init__(self) -> None:
+        require_one_of("scheme", self.scheme, get_args(Scheme))
+
+    @classmethod
+    def static(
+        cls,
+        *,
+        activation_bits: int = 8,
+        observer: ActivationObserver = "moving_average",
+        momentum: float = 0.1,
+        symmetric: bool = False,
+        fixed_range: tuple[float, float] | None = None,
+        weight_bits: int = 8,
+        per_channel: bool = True,
+        weight_observer: WeightObserver = "current",
+    ) -> "QConfig":
+        """Integer weights and activations, with activation ranges found in training."""
+        bounds: Any = None if fixed_range is None else tuple(fixed_range)
+        return cls(
+            "static",
+            Activations(observer, momentum, activation_bits, symmetric, bounds),
+            Weights(weight_observer, momentum, weight_bits, per_channel),
+        )
+
+    @classmethod
+    def dynamic(cls, *, weight_bits: int = 8, per_channel: bool = True) -> "QConfig":
+        """Integer weights; a linear layer takes its input's range from each batch, at run time too."""
+        return cls("dynamic", weights=Weights(bits=weight_bits, per_channel=per_channel))
+
+    @classmethod
+    def weight_only(cls, *, weight_bits: int = 8, per_channel: bool = True) -> "QConfig":
+        """Integer weights and float arithmetic."""
+        return cls("weight_only", weights=Weights(bits=weight_bits, per_channel=per_channel))
+
+    @classmethod
+    def float16(cls) -> "QConfig":
+        """Weights stored as fp16, and float arithmetic."""
+        return cls("float16")

@@ -1,0 +1,1 @@
+"""Tracing a model, planning its quantizers and running it with them."""

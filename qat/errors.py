@@ -1,0 +1,50 @@
+"""Errors that a user can act on. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QatError(Exception):
+    """Base of every error that names its cause and a remedy."""
+
+
+class ConfigError(QatError, ValueError):
+    """A setting is impossible, or matches nothing."""
+
+
+class DataError(QatError, ValueError):
+    """A data set cannot be read as configured."""
+
+
+class UnknownSiteError(QatError, RuntimeError):
+    """The model ran an op that no example reached."""
+
+
+class CheckpointError(QatError, RuntimeError):
+    """A checkpoint is damaged, too new, or from another model."""
+
+
+class ExportError(QatError, RuntimeError):
+    """The model cannot be exported, or the file failed its check."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest known names, to end an error message with."""
+    names = sorted({candidate for candidate in known if candidate})
+    close = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
+    if close:
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    more = ", ..." if len(names) > 12 else ""
+    return f"Known names: {', '.join(names[:12]) or 'none'}{more}."
+
+
+def require_one_of(key: str, value: object, choices: Iterable[str]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise ConfigError(f"{key}={value!r} is not allowed. {nearest(str(value), choices)}")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, whose full text can run to pages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

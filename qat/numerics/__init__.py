@@ -1,0 +1,1 @@
+"""Ranges, scales and rounding: tensors in, tensors out."""

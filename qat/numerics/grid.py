@@ -1,0 +1,32 @@
+"""The one definition of scale and zero point, for training and export."""
+
+import torch
+from torch import Tensor
+
+#: Columns of a grid row. The integers count from the zero point, so `value = integer * SCALE`.
+#: FLOOR and CEILING are the bounds of a fused ReLU or ReLU6.
+SCALE, LOWEST, HIGHEST, FLOOR, CEILING = range(5)
+
+MIN_ACTIVATION_SCALE = torch.finfo(torch.float32).eps
+MIN_WEIGHT_SCALE = 1e-20
+#: A power of two so fine that rounding to it changes nothing: the grid of a range not yet seen.
+PASS_THROUGH_SCALE = 2.0**-50
+#: Half of the int32 range, which leaves the other half to the sum that the bias is added to.
+BIAS_PEAK = 2.0**30
+
+
+def affine_grid(low: Tensor, high: Tensor, steps: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
+    """(scale, lowest, highest) of `steps + 1` integers that span [low, high] and hold 0 exactly."""
+    low, high = low.clamp(max=0), high.clamp(min=0)
+    scale = ((high - low) / steps).clamp(min=MIN_ACTIVATION_SCALE)
+    lowest = torch.round(low / scale)
+    return scale, lowest, lowest + steps
+
+
+def symmetric_scale(peak: Tensor, steps: Tensor | float, smallest: float) -> Tensor:
+    return (peak / (steps / 2)).clamp(min=smallest)
+
+
+def to_integers(x: Tensor, scale: Tensor, lowest: Tensor | float, highest: Tensor | float) -> Tensor:
+    """Divides, rounds half to even and saturates, as ONNX QuantizeLinear does. The result is fp32."""
+    return torch.round(x / scale).clamp(lowest, highest)  # type: ignore[arg-type]

@@ -1,0 +1,119 @@
+"""All of a model's observed ranges, in one flat tensor that moves once per step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qat.config.qconfig import Activations, Weights
+from qat.numerics.grid import MIN_ACTIVATION_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
+
+#: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
+#: by it removes the pull towards zero from the steps before the range was first set.
+NEGATED_LOW, HIGH, SEEN, SKIPPED = range(4)
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def many_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A tensor whose range is kept: an activation in one row, or a weight in a row per channel."""
+
+    spec: Activations | Weights
+    rows: int = 1
+    clamp: tuple[float, float] = UNBOUNDED
+
+
+def _settings(entry: Observed) -> list[float]:
+    spec = entry.spec
+    fixed = isinstance(spec, Activations) and spec.fixed_range is not None
+    symmetric = isinstance(spec, Weights) or spec.symmetric
+    return [spec.momentum, spec.observer == "min_max", fixed, symmetric, *spec.integer_range, *entry.clamp]
+
+
+class Ranges:
+    """The ranges of `entries`. Activations come first, so that their index is also their row."""
+
+    def __init__(self, entries: Sequence[Observed]) -> None:
+        self.sizes = [entry.rows for entry in entries]
+        self.starts = [0, *torch.tensor(self.sizes, dtype=torch.long).cumsum(0).tolist()]
+        self.activations = sum(isinstance(entry.spec, Activations) for entry in entries)
+        settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 8)
+        self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
+        self.state = torch.zeros(self.starts[-1], 4, dtype=torch.float32)
+        self.pending = torch.full((self.starts[-1], 2), -math.inf, dtype=torch.float32)
+        for row, entry in enumerate(entries):
+            if isinstance(entry.spec, Activations) and entry.spec.fixed_range is not None:
+                low, high = entry.spec.fixed_range
+                self.state[row] = torch.tensor([-low, high, 1.0, 0.0])
+
+    def to(self, device: torch.device) -> None:
+        self.settings, self.state = self.settings.to(device), self.state.to(device)
+        self.pending = self.pending.to(device)
+
+    def rows(self, index: int) -> slice:
+        return slice(self.starts[index], self.starts[index + 1])
+
+    def bounds(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """(low, high, whether they were ever set)."""
+        state = self.state[rows]
+        seen = state[:, SEEN] > 0
+        share = torch.where(seen, state[:, SEEN], 1.0)
+        return -state[:, NEGATED_LOW] / share, state[:, HIGH] / share, seen
+
+    def grids(self) -> tuple[Tensor, Tensor]:
+        """A grid row for each activation, and its scale. A range not yet seen has an infinite scale."""
+        rows = slice(self.activations)
+        low, high, seen = self.bounds(rows)
+        *_, symmetric, qmin, qmax, floor, ceiling = self.settings[rows].unbind(1)
+        scale, lowest, highest = affine_grid(low, high, qmax - qmin)
+        centred = symmetric_scale(torch.maximum(-low, high), qmax - qmin, MIN_ACTIVATION_SCALE)
+        scale = torch.where(symmetric > 0, centred, scale)
+        columns = (
+            torch.where(seen, scale, PASS_THROUGH_SCALE),
+            torch.where(seen, torch.where(symmetric > 0, qmin, lowest), -math.inf),
+            torch.where(seen, torch.where(symmetric > 0, qmax, highest), math.inf),
+        )
+        return torch.stack((*columns, floor, ceiling), dim=1), torch.where(seen, scale, math.inf)
+
+    def collect(self, found: dict[int, Tensor]) -> None:
+        """Adds one forward pass's (-min, max) per entry to what the next `commit` applies."""
+        nothing = self.pending.new_full((2 * max(self.sizes),), -math.inf)
+        pieces = [found[i] if i in found else nothing[: 2 * size] for i, size in enumerate(self.sizes)]
+        # The maximum over ranks is not defined for NaN, so it travels as infinity.
+        batch = torch.cat(pieces).view(-1, 2).nan_to_num(math.inf, math.inf, -math.inf)
+        self.pending.copy_(torch.maximum(self.pending, batch))
+
+    @torch.no_grad()
+    def commit(self, *, widen: bool = False, restart: bool = False) -> None:
+        """Moves the ranges by what all ranks collected: one all-reduce, and no read by the host.
+
+        `widen` makes every observer a min-max one, and `restart` drops the old range first.
+        """
+        if many_ranks():
+            # The state travels too, so ranks that somehow differ are equal again after one step.
+            message = torch.cat((self.pending, self.state), dim=1)
+            dist.all_reduce(message, op=dist.ReduceOp.MAX)
+            batch, state = message[:, :2], message[:, 2:]
+        else:
+            batch, state = self.pending, self.state
+        momentum, min_max, fixed = self.settings[:, :3].split(1, dim=1)
+        old, seen, skipped = state.split((2, 1, 1), dim=1)
+        broken = (batch == math.inf).any(dim=1, keepdim=True)
+        usable = batch.isfinite().all(dim=1, keepdim=True) & (fixed == 0)
+        known = old / torch.where(seen > 0, seen, 1.0)
+        averaged = known + momentum * (batch - known)
+        moved = torch.where((min_max > 0) | widen, torch.maximum(known, batch), averaged)
+        moved = torch.where((seen == 0) | restart, batch, moved)
+        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + broken)
+        self.state.copy_(torch.cat(columns, dim=1))
+        self.discard()
+
+    def discard(self) -> None:
+        self.pending.fill_(-math.inf)

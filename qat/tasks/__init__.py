@@ -1,0 +1,1 @@
+"""The LightningModules, data modules and small models that recipes use."""

@@ -1,0 +1,1 @@
+"""Whole experiments, chosen with `recipe=NAME`."""
