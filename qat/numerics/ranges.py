@@ -47,7 +47,8 @@ class Ranges:
         settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 8)
         self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
         self.state = torch.zeros(self.starts[-1], 4, dtype=torch.float32)
-        self.pending = torch.full((self.starts[-1], 2), -math.inf, dtype=torch.float32)
+        #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf stands for nothing.
+        self.pending = torch.full((self.starts[-1], 3), -math.inf, dtype=torch.float32)
         for row, entry in enumerate(entries):
             if isinstance(entry.spec, Activations) and entry.spec.fixed_range is not None:
                 low, high = entry.spec.fixed_range
@@ -86,8 +87,9 @@ class Ranges:
         """Adds one forward pass's (-min, max) per entry to what the next `commit` applies."""
         nothing = self.pending.new_full((2 * max(self.sizes),), -math.inf)
         pieces = [found[i] if i in found else nothing[: 2 * size] for i, size in enumerate(self.sizes)]
-        # The maximum over ranks is not defined for NaN, so it travels as infinity.
-        batch = torch.cat(pieces).view(-1, 2).nan_to_num(math.inf, math.inf, -math.inf)
+        batch = torch.cat(pieces).view(-1, 2)
+        broken = ~(batch < math.inf).all(dim=1, keepdim=True)
+        batch = torch.cat((torch.where(broken, -math.inf, batch), broken.float()), dim=1)
         self.pending.copy_(torch.maximum(self.pending, batch))
 
     @torch.no_grad()
@@ -100,18 +102,18 @@ class Ranges:
             # The state travels too, so ranks that somehow differ are equal again after one step.
             message = torch.cat((self.pending, self.state), dim=1)
             dist.all_reduce(message, op=dist.ReduceOp.MAX)
-            batch, state = message[:, :2], message[:, 2:]
+            pending, state = message.split((3, 4), dim=1)
         else:
-            batch, state = self.pending, self.state
+            pending, state = self.pending, self.state
+        batch, broken = pending.split((2, 1), dim=1)
         momentum, min_max, fixed = self.settings[:, :3].split(1, dim=1)
         old, seen, skipped = state.split((2, 1, 1), dim=1)
-        broken = (batch == math.inf).any(dim=1, keepdim=True)
         usable = batch.isfinite().all(dim=1, keepdim=True) & (fixed == 0)
         known = old / torch.where(seen > 0, seen, 1.0)
         averaged = known + momentum * (batch - known)
         moved = torch.where((min_max > 0) | widen, torch.maximum(known, batch), averaged)
         moved = torch.where((seen == 0) | restart, batch, moved)
-        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + broken)
+        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0))
         self.state.copy_(torch.cat(columns, dim=1))
         self.discard()
 

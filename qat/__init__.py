@@ -1,0 +1,67 @@
+"""Quantization-aware training for unmodified PyTorch models, with a verified int8 export for CPUs."""
+
+import importlib
+import os
+import sys
+import types
+from typing import TYPE_CHECKING, Any
+
+# These libraries report to their makers by default, and read the switches when they are first imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from qat.callbacks.export import Int8Export as Int8Export
+    from qat.callbacks.training import QuantizationAwareTraining as QuantizationAwareTraining
+    from qat.config.mapping import QConfigMapping as QConfigMapping
+    from qat.config.qconfig import QConfig as QConfig
+    from qat.config.schedule import Event as Event
+    from qat.engine.checkpoints import restore as restore
+    from qat.engine.describe import describe as describe
+    from qat.engine.prepare import calibrate as calibrate
+    from qat.engine.prepare import prepare as prepare
+    from qat.engine.prepare import set_phase as set_phase
+    from qat.engine.registry import mark_opaque as mark_opaque
+    from qat.engine.registry import register_op as register_op
+    from qat.errors import QatError as QatError
+    from qat.export.pipeline import export as export
+    from qat.export.runtime import load as load
+
+# Imported on first use, so that `import qat` and `qat --help` load neither torch nor Lightning.
+_HOMES = {
+    "Int8Export": "callbacks.export",
+    "QuantizationAwareTraining": "callbacks.training",
+    "QConfigMapping": "config.mapping",
+    "QConfig": "config.qconfig",
+    "Event": "config.schedule",
+    "restore": "engine.checkpoints",
+    "describe": "engine.describe",
+    "calibrate": "engine.prepare",
+    "prepare": "engine.prepare",
+    "set_phase": "engine.prepare",
+    "mark_opaque": "engine.registry",
+    "register_op": "engine.registry",
+    "QatError": "errors",
+    "export": "export.pipeline",
+    "load": "export.runtime",
+}
+__all__ = sorted(_HOMES)
+
+
+class _Package(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'qat' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"qat.{_HOMES[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Importing the subpackage `qat.export` must not hide the function of that name.
+        if not (name in _HOMES and isinstance(value, types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
+
+
+sys.modules[__name__].__class__ = _Package

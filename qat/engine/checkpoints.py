@@ -1,0 +1,122 @@
+"""Reading checkpoints, safely, and rebuilding a prepared model from one."""
+
+import os
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine import state
+from qat.engine.prepare import attach
+from qat.engine.simulation import simulations_in
+from qat.engine.table import op_names
+from qat.errors import CheckpointError, first_line
+
+#: Where a Lightning checkpoint keeps the simulation, so that its `state_dict` fits the unprepared module.
+KEY = "qat"
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Loads tensors and plain data onto the CPU, and never runs code from the file."""
+    if not Path(path).is_file():
+        raise CheckpointError(f"There is no checkpoint file at {path}.")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(
+            f"{path} is not a checkpoint of tensors and plain data, and opening anything else could run code. "
+            "Save a state dict, and keep objects out of the module's hyperparameters."
+        ) from error
+    except Exception as error:  # torch raises many kinds, depending on where the file breaks off.
+        raise CheckpointError(
+            f"{path} is truncated or damaged ({first_line(error)}). Copy it again, or use an earlier one."
+        ) from error
+    if not isinstance(checkpoint, dict):
+        raise CheckpointError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint or state dict.")
+    return checkpoint
+
+
+def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[str, Tensor]]:
+    """(the weights, the name of the prepared module among them, its simulation's entries if any)."""
+    weights = dict(checkpoint.get("state_dict", checkpoint))
+    if KEY in checkpoint:
+        return weights, checkpoint[KEY]["module"], checkpoint[KEY]["state"]
+    marker = state.PREFIX + "plan"
+    prefix = next((key.removesuffix(marker) for key in weights if str(key).endswith(marker)), "")
+    return weights, prefix.rstrip("."), state.take(weights, prefix)
+
+
+def _under(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
+    prefix = f"{module}." if module else ""
+    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+
+
+def _own_weights(model: nn.Module) -> dict[str, Tensor]:
+    return {key: value for key, value in model.state_dict().items() if state.PREFIX not in key}
+
+
+def require_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """Checks before anything is loaded, since torch loads what fits and only then complains."""
+    own = _own_weights(model)
+    reshaped = [
+        key
+        for key, tensor in own.items()
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
+        if key in weights and getattr(weights[key], "shape", None) != tensor.shape
+    ]
+    problems = {
+        "lacks": [key for key in own if key not in weights],
+        "has extra": [key for key in weights if key not in own],
+        "has other shapes for": reshaped,
+    }
+    if found := [f"{kind} {', '.join(keys[:3])}" for kind, keys in problems.items() if keys]:
+        raise CheckpointError(
+            f"The checkpoint is from another model: it {'; it '.join(found)}. Build the model that it is from."
+        )
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> str:
+    """Loads the weights of `model`, which a wrapper may have saved under a prefix. Returns the prefix."""
+    own = _own_weights(model)
+    first = next(iter(own), "")
+    prefixes = [key.removesuffix(first).rstrip(".") for key in weights if f".{key}".endswith(f".{first}")]
+    fitting = [prefix for prefix in prefixes if _under(weights, prefix).keys() == own.keys()]
+    if len(fitting) > 1:
+        raise CheckpointError(f"The checkpoint holds several such models ({fitting}). Save the one you mean.")
+    prefix = fitting[0] if fitting else ""
+    require_fit(model, _under(weights, prefix))
+    model.load_state_dict(_under(weights, prefix))
+    return prefix
+
+
+def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
+    """Prepares and loads a freshly built model from a QAT checkpoint or state dict alone, in place.
+
+    `model` is the module that was trained, or the prepared network inside it.
+    """
+    weights, module, stored = split(checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint))
+    if not stored:
+        raise CheckpointError(
+            "The checkpoint holds no quantization. Load it with load_state_dict, then call qat.prepare."
+        )
+    plan = state.stored_plan(stored)
+    is_network = _under(weights, module).keys() == _own_weights(model).keys()
+    prefix = module if is_network else ""
+    require_fit(model, _under(weights, prefix))
+    root = model if is_network else model.get_submodule(module)
+    modules, wholes = dict(root.named_modules()), {call.module for call in plan.calls if call.whole}
+    if missing := [call.module for call in plan.calls if call.module not in modules]:
+        raise CheckpointError(f"The checkpoint is from another model: this one has no module {missing[0]!r}.")
+    unknown = {s.op for s in plan.sites if s.status == "int8" and s.module not in wholes} - op_names()
+    if unknown:
+        raise CheckpointError(f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first.")
+    for simulation in simulations_in(model).values():
+        simulation.detach()
+    model.load_state_dict(_under(weights, prefix))
+    state.load(attach(root, plan), stored)
+    return model

@@ -1,0 +1,56 @@
+"""The plan as a table."""
+
+from torch import nn
+
+from qat.engine.plan import Site
+from qat.engine.simulation import Simulation, simulation_of
+
+COLUMNS = ("site", "runs as", "weight", "ranges", "rule", "note")
+
+
+def _weight(site: Site) -> str:
+    if site.layer is None:
+        return ""
+    if site.layer.scheme == "float16":
+        return "fp16"
+    lowest, highest = site.layer.spec.integer_range
+    return f"{lowest}..{highest} per {'channel' if site.layer.spec.per_channel else 'tensor'}"
+
+
+def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
+    """One row per site, in the order of `COLUMNS`."""
+    simulation.stepping.settle()
+    low, high, seen = (column.tolist() for column in simulation.ranges.bounds(slice(None)))
+    skipped = simulation.skipped_updates()
+
+    def shown(side: str, index: int) -> str:
+        quantizer = simulation.plan.quantizers[index]
+        bounds = f" [{low[index] + 0:.3g}, {high[index]:.3g}]" if seen[index] else ""
+        skips = f" ({skipped[quantizer.name]} updates skipped)" if quantizer.name in skipped else ""
+        return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{skips}"
+
+    rows = []
+    for site in simulation.plan.sites:
+        ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
+        ranges += [] if site.output is None else [shown("out", site.output)]
+        rows.append((site.name, site.status, _weight(site), ", ".join(ranges), site.rule, site.note))
+    return rows
+
+
+def summary(simulation: Simulation) -> str:
+    plan = simulation.plan
+    layers = sum(site.layer is not None for site in plan.sites)
+    floats = sum(site.status == "float" for site in plan.sites)
+    return (
+        f"target {plan.target}: {layers} quantized layers, {len(plan.quantizers)} activation ranges, "
+        f"{floats} of {len(plan.sites)} sites in float"
+    )
+
+
+def describe(model: nn.Module) -> str:
+    """The plan of a prepared model, site by site, with the rule that chose each."""
+    simulation = simulation_of(model)
+    rows = [COLUMNS, *plan_rows(simulation)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join((*lines, summary(simulation)))

@@ -1,0 +1,56 @@
+"""Example inputs, in the forms that users give them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine.structure import map_tensors
+from qat.errors import ConfigError
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, model: Callable[..., Any]) -> Any:
+        return model(*self.args, **self.kwargs)
+
+    def placed_like(self, model: nn.Module) -> "Example":
+        """A copy, since models change inputs in place, on the model's device and in its float type."""
+        weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+
+        def place(tensor: Tensor) -> Tensor:
+            dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(weight.device, dtype, copy=True)
+
+        return map_tensors(place, self)
+
+
+def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
+    """A tuple or list holds the arguments, a mapping the keywords; anything else is the one argument."""
+    if isinstance(inputs, Example):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Example((), {**inputs, **(kwargs or {})})
+    args = () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    return Example(args, dict(kwargs or {}))
+
+
+def as_examples(inputs: Any, kwargs: Any = None) -> list[Example]:
+    """One example, or one for each entry of a list of tuples or of mappings."""
+    several = isinstance(inputs, list) and all(isinstance(entry, tuple | Mapping) for entry in inputs)
+    all_inputs = inputs if several else [inputs]
+    all_kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(all_inputs)
+    if len(all_inputs) == 1:
+        all_inputs = all_inputs * len(all_kwargs)
+    if len(all_inputs) != len(all_kwargs):
+        raise ConfigError(
+            f"There are {len(all_inputs)} example_inputs but {len(all_kwargs)} example_kwargs. "
+            "Give one of each per example."
+        )
+    examples = [as_example(*pair) for pair in zip(all_inputs, all_kwargs, strict=True)]
+    if not examples or not all(example.args or example.kwargs for example in examples):
+        raise ConfigError("An example input is needed. Pass example_inputs=(x,) or example_kwargs={...}.")
+    return examples

@@ -1,0 +1,83 @@
+"""What a row of the op table says, and the arguments of one call of such an op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+Role = Literal[
+    "weighted",  # has a weight to quantize
+    "batch_norm",  # folds into the layer before it
+    "clamp",  # ReLU and ReLU6: fuse into the quantizer of the op before them
+    "own_range",  # makes new values, so its output has a range of its own
+    "keeps_range",  # only moves or selects values, so its output stays on its input's grid
+    "composite",  # runs as its `decomposition`
+    "float",
+]
+
+#: Other names by which torch takes an argument.
+_ALIASES = {"input": ("self",), "other": ("mat2",)}
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    role: Role
+    functions: tuple[Callable[..., Any], ...] = ()
+    #: The names of the leading parameters, in order.
+    parameters: tuple[str, ...] = ("input",)
+    #: The parameters that take activations. None stands for all of them.
+    operands: tuple[str, ...] | None = ("input",)
+    #: Quantized without being asked for, where its neighbours are: the runtime has an int8 kernel.
+    automatic: bool = False
+    #: Its result is a new tensor that its backward does not read, so it may be quantized in place.
+    fresh: bool = False
+    fixed_range: tuple[float, float] | None = None
+    #: For a function with several rows: whether this row applies to a call.
+    applies: Callable[["Arguments"], bool] | None = None
+    decomposition: Callable[..., Any] | None = None
+
+
+class Arguments:
+    """A call's arguments by name, however they were passed."""
+
+    def __init__(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, list(args), dict(kwargs)
+
+    def _place(self, name: str) -> tuple[Any, Any]:
+        if name in self.op.parameters and (position := self.op.parameters.index(name)) < len(self.args):
+            return self.args, position
+        for alias in _ALIASES.get(name, ()):
+            if alias in self.kwargs:
+                return self.kwargs, alias
+        return self.kwargs, name
+
+    def get(self, name: str, default: Any = None) -> Any:
+        holder, key = self._place(name)
+        return holder[key] if holder is self.args else holder.get(key, default)
+
+    def set(self, name: str, value: Any) -> None:
+        holder, key = self._place(name)
+        holder[key] = value
+
+    def slots(self) -> list[tuple[Any, Any]]:
+        """Where each float activation sits, as (container, key). Integer and boolean tensors are left out."""
+        if self.op.operands is None:
+            places = [(self.args, i) for i in range(len(self.args))] + [(self.kwargs, k) for k in self.kwargs]
+        else:
+            places = [self._place(name) for name in self.op.operands if self.get(name) is not None]
+        slots = []
+        for holder, key in places:
+            if type(holder[key]) in (list, tuple) and any(isinstance(x, Tensor) for x in holder[key]):
+                items = holder[key] = list(holder[key])
+                slots += [(items, i) for i in range(len(items))]
+            else:
+                slots.append((holder, key))
+        return [(h, k) for h, k in slots if isinstance(h[k], Tensor) and h[k].is_floating_point()]
+
+    def operands(self) -> list[Tensor]:
+        return [holder[key] for holder, key in self.slots()]
+
+    def call(self, function: Callable[..., Any]) -> Any:
+        return function(*self.args, **self.kwargs)

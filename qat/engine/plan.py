@@ -1,0 +1,103 @@
+"""The plan: plain data that training, export, `describe` and the checkpoint all read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qat.config.qconfig import Activations, Scheme, Weights
+from qat.engine.flow import Edge
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """An activation with a range of its own."""
+
+    name: str
+    #: The module whose phase switches it.
+    module: str
+    spec: Activations
+    #: The bounds of the ReLU or ReLU6 fused into it. None stands for no bound.
+    floor: float | None = None
+    ceiling: float | None = None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The batch norm that follows a layer, and where its tensors are."""
+
+    site: int
+    module: str
+    #: The attribute names of mean, variance, gamma and beta.
+    tensors: tuple[str | None, ...]
+    eps: float
+    #: Whether it takes batch statistics while its module trains.
+    live: bool
+    #: The innermost call that holds both. Outside it the layer runs alone, so it must not fold.
+    within: int | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a weighted site does with its weight."""
+
+    weight: str
+    #: The weight's shape, output channels first.
+    shape: tuple[int, ...]
+    scheme: Scheme
+    spec: Weights
+    #: Whether the weight is the left operand of a matrix product.
+    left: bool = False
+    fold: Fold | None = None
+
+
+@dataclass(frozen=True)
+class Input:
+    slot: int
+    quantizer: int
+    #: Whether the value arrives in float, and not already on the quantizer's grid.
+    own: bool
+
+
+Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_range", "float"]
+
+
+@dataclass(frozen=True)
+class Site:
+    id: int
+    name: str
+    module: str
+    op: str
+    status: Status
+    #: The rule of the mapping that chose its qconfig.
+    rule: str
+    #: What it is fused into, or why it stays float.
+    note: str = ""
+    inputs: tuple[Input, ...] = ()
+    layer: Layer | None = None
+    output: int | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    id: int
+    module: str
+    #: The name and role of the op that stands for all of the module, if it is opaque or registered.
+    whole: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    #: The submodules that were prepared, with their children.
+    roots: tuple[str, ...]
+    sites: tuple[Site, ...]
+    quantizers: tuple[Quantizer, ...]
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    unrolled: tuple[int, ...]
+    #: Modules in which an op that no example reached may run in float.
+    lenient: tuple[str, ...]
+
+    def quantization(self) -> dict[str, object]:
+        """What decides the numbers, by name. Plans that agree in this can share their ranges."""
+        layers = {s.name: (s.layer.shape, s.layer.scheme, s.layer.spec) for s in self.sites if s.layer}
+        return {"the target": self.target, **layers, **{q.name: q.spec for q in self.quantizers}}

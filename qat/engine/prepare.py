@@ -1,0 +1,158 @@
+"""The verbs that work on a model without Lightning: prepare, calibrate, set_phase."""
+
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from qat.config.mapping import as_mapping
+from qat.config.names import covers, require_module
+from qat.config.targets import target_named
+from qat.engine import state
+from qat.engine.examples import as_example, as_examples
+from qat.engine.plan import Plan
+from qat.engine.planner import Planner
+from qat.engine.scope import Scope
+from qat.engine.simulation import Simulation, modules_under, simulation_of, simulations_in
+from qat.engine.trace import trace
+from qat.engine.untouched import keeping_modes
+from qat.errors import ConfigError
+from qat.numerics.ranges import many_ranks
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DDP, `torch.compile` and weight averaging."""
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def attach(root: nn.Module, plan: Plan) -> Simulation:
+    with torch.inference_mode(False):
+        simulation = Simulation(root, plan)
+        simulation.attach()
+    state.keep_in_state_dict(simulation)
+    return simulation
+
+
+def _require_preparable(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"prepare takes a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ConfigError("A TorchScript module hides its ops. Prepare the Python model that it was made from.")
+    if any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        raise ConfigError("nn.DataParallel loses what its replicas observe. Use DistributedDataParallel.")
+
+
+def prepare(
+    model: Model,
+    mapping: Any = None,
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Any = None,
+    target: str = "x86",
+    modules: Sequence[str] = ("",),
+) -> Model:
+    """Makes `model` simulate its int8 form, in place, and returns it.
+
+    `example_inputs` is a tuple of arguments, or a list of such tuples to reach several branches.
+    `modules` limits the work to those submodules. Preparing again with the same plan keeps the ranges.
+    """
+    _require_preparable(model)
+    target_named(target)
+    root, mapping = unwrapped(model), as_mapping(mapping)
+    examples = as_examples(example_inputs, example_kwargs)
+    for name in modules:
+        require_module("The module to prepare", name, dict(root.named_modules()))
+    chosen = modules_under(root, tuple(modules))
+    earlier = simulations_in(root).get("")
+    for name, module in chosen.items():
+        scope = vars(module).get("forward")
+        if isinstance(scope, Scope) and scope.owner is not earlier:
+            raise ConfigError(f"The module {name!r} is part of another prepared model. Prepare one of the two.")
+
+    stored = state.save(earlier) if earlier else None
+    if earlier:
+        earlier.detach()
+    plan = earlier.plan if earlier else None
+    try:
+        graph = trace(root, chosen, examples)
+        if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
+            raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
+        plan = Planner(graph, chosen, mapping, target).plan(tuple(modules))
+    finally:
+        if plan is not None:
+            simulation = attach(root, plan)
+            if earlier and stored and _same_numbers(plan, earlier.plan):
+                state.load(simulation, stored)
+    return model
+
+
+def _same_numbers(plan: Plan, other: Plan) -> bool:
+    return plan.roots == other.roots and list(plan.quantization().items()) == list(other.quantization().items())
+
+
+def calibrate(model: Model, batches: Iterable[Any]) -> Model:
+    """Sets the ranges to the extremes of `batches`, over all ranks. Each batch holds the model's arguments.
+
+    The model runs in float and in eval mode, so its weights and BN statistics stay as they are.
+    """
+    simulation, network = simulation_of(model), unwrapped(model)
+    if isinstance(batches, torch.Tensor):
+        raise ConfigError("calibrate takes a list of batches, not one tensor. Pass [(x,)].")
+    stepping, count = simulation.stepping, 0
+    before = stepping.manual, simulation.observes_in_eval
+    stepping.manual = simulation.observes_in_eval = True
+    simulation.ranges.discard()
+    try:
+        with torch.no_grad(), keeping_modes(network), simulation.switched(observe=True, fake_quant=False):
+            network.eval()
+            for batch in batches:
+                example = as_example(batch).placed_like(network)
+                _require_arguments(network, example.args, example.kwargs)
+                example(network)
+                count += 1
+        if count == 0 and not many_ranks():
+            raise ConfigError("calibrate got no batches. Pass at least one, as in calibrate(model, [(x,)]).")
+        stepping.commit(restart=True)
+    finally:
+        simulation.ranges.discard()
+        stepping.manual, simulation.observes_in_eval = before
+    return model
+
+
+def _require_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ConfigError(
+            f"A calibration batch does not fit the model's forward ({error}). Pass the inputs without the "
+            "labels, as in calibrate(model, ((x,) for x, y in loader))."
+        ) from None
+
+
+def set_phase(
+    model: Model,
+    *,
+    observe: bool | None = None,
+    fake_quant: bool | None = None,
+    freeze_bn: bool | None = None,
+    scope: str = "",
+) -> Model:
+    """Sets the given switches for the module named by `scope` and its children. Call it on every rank."""
+    simulation = simulation_of(model)
+    require_module("The scope", scope, dict(simulation.root.named_modules()))
+    simulation.stepping.settle()
+    covered = {name: phase for name, phase in simulation.phases.items() if covers(scope, name)}
+    simulation.set_phases({name: p.updated(observe, fake_quant, freeze_bn) for name, p in covered.items()})
+    if not simulation.observes:
+        simulation.ranges.discard()
+    return model

@@ -1,0 +1,187 @@
+"""One forward pass of a prepared model."""
+
+import copy
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine import layers
+from qat.engine.flow import module_label
+from qat.engine.layer_call import LayerCall
+from qat.engine.op import Arguments, Op
+from qat.engine.plan import Fold, Layer, Site
+from qat.engine.scope import Frame, Scope, Walker
+from qat.engine.table import IN_PLACE
+from qat.errors import UnknownSiteError
+from qat.numerics.activations import extremes, fake_quantize
+from qat.numerics.batch_norm import synchronized_batch_norm
+from qat.numerics.ranges import many_ranks
+
+if TYPE_CHECKING:
+    from qat.engine.simulation import Simulation
+
+
+class Run(Walker):
+    #: Whether to quantize an input that is already on its grid, which changes no value.
+    requantizes = False
+
+    def __init__(self, simulation: "Simulation", observing: bool) -> None:
+        super().__init__(simulation)
+        self.simulation, self.index, self.phases = simulation, simulation.index, simulation.phases
+        self.observing = observing
+        self.found: dict[int, Tensor] = {}
+        self.folded: set[int] = set()
+        self._read_ranges()
+
+    def _read_ranges(self) -> None:
+        self.grids, self.scales = self.simulation.ranges.grids()
+
+    def snapshot(self) -> "Run":
+        """A run that carries on from this point, without observing."""
+        resumed = copy.copy(self)
+        resumed.observing, resumed.folded, resumed.frame = False, set(self.folded), copy.copy(self.frame)
+        return resumed
+
+    def _advance(self, frame: Frame, label: str) -> int | None:
+        step = None if frame.state is None else self.index.flow.follow(frame.state, frame.training, label)
+        if step is not None:
+            frame.state = step
+        return step
+
+    def open(self, scope: Scope) -> tuple[int | None, Op | None]:
+        if self.frame is None:
+            call = self.index.entries.get(scope.name)
+        else:
+            call = self._advance(self.frame, module_label(scope.name))
+        return call, self.index.wholes.get(scope.name)
+
+    def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = scope.module
+        is_live_batch_norm = module.training and isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if not (is_live_batch_norm and self.phases[scope.name].freeze_bn):
+            return super().enter(scope, args, kwargs)
+        module.training = False  # Also holds `num_batches_tracked`, which the op never sees.
+        try:
+            return super().enter(scope, args, kwargs)
+        finally:
+            module.training = True
+
+    def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
+        frame, op = self.frame, arguments.op
+        assert frame is not None
+        step = self._advance(frame, label)
+        if step is None and frame.scope.name not in self.index.lenient:
+            raise _unknown_site(frame.scope.name, op.name)
+        site = None if step is None else self.index.active.get(step)
+        if site is None:
+            return self._compute(None, function, arguments)
+
+        target = arguments.get("input") if function in IN_PLACE or arguments.get("inplace") is True else None
+        slots = arguments.slots() if site.inputs else []
+        for entry in site.inputs:
+            if (entry.own or self.requantizes) and entry.slot < len(slots):
+                holder, key = slots[entry.slot]
+                holder[key] = self.quantize(entry.quantizer, holder[key])
+        if site.output is not None and op.role == "clamp" and self._fuses_clamp(site.output, arguments):
+            result = self.quantize(site.output, arguments.get("input"), overwrite=target is not None)
+        else:
+            if target is not None and not op.fresh:
+                arguments.set("input", arguments.get("input").clone())  # Its backward reads its result.
+            result = self._compute(site, function, arguments)
+            if site.output is not None:
+                result = self.quantize(site.output, result, overwrite=op.fresh)
+        return result if target is None or result is target else self._write_back(target, result)
+
+    def _write_back(self, target: Tensor, result: Tensor) -> Tensor:
+        return target.copy_(result)
+
+    def _fuses_clamp(self, quantizer: int, arguments: Arguments) -> bool:
+        return self.phases[self.index.quantizer_modules[quantizer]].fake_quant
+
+    def _compute(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:
+        if arguments.op.role == "batch_norm":
+            return self._batch_norm(site, function, arguments)
+        if site is None or site.layer is None:
+            return arguments.call(function)
+        return self._layer(site, site.layer, function, arguments)
+
+    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
+        phase = self.phases[self.index.quantizer_modules[quantizer]]
+        observes = self.observing and phase.observe
+        if x.numel() == 0 or not (phase.fake_quant or observes):
+            return x
+        if phase.fake_quant:
+            x, found = fake_quantize(x, self.grids[quantizer], overwrite=overwrite)
+        else:
+            found = extremes(x.detach())
+        if observes:
+            self._note(quantizer, found)
+        return x
+
+    def _note(self, entry: int, found: Tensor) -> None:
+        self.found[entry] = torch.maximum(self.found[entry], found) if entry in self.found else found
+
+    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+        phase, entry = self.phases[site.module], self.index.weight_entries.get(site.id)
+        observes = entry is not None and self.observing and phase.observe
+        if not (phase.fake_quant or observes):
+            return arguments.call(function)
+        call, fold = LayerCall(function, arguments, layer.left), layer.fold
+        folds = fold is not None and phase.fake_quant and self._can_fold(fold)
+        affine = None
+        # Per-channel scales commute with batch norm, so they need its gain only to fold it.
+        if fold is not None and (folds or not layer.spec.per_channel):
+            affine = layers.batch_norm_affine(fold, self.simulation.scopes[fold.module].module)
+        if entry is not None and observes:
+            self._note(entry, layers.weight_extremes(layer, call.weight, affine[0] if affine else None))
+        if not phase.fake_quant:
+            return arguments.call(function)
+        if fold is not None and folds:
+            self.folded.add(fold.site)
+        return self.apply_layer(site, layer, call, affine, folds)
+
+    def resolve(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> layers.Operands:
+        ranges, entry = self.simulation.ranges, self.index.weight_entries.get(site.id)
+        observed = None if entry is None else ranges.bounds(ranges.rows(entry))
+        input_scale = self.scales[site.inputs[0].quantizer] if site.inputs else None
+        return layers.resolve(layer, call, affine, folds, input_scale, observed)
+
+    def apply_layer(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Tensor:
+        return layers.simulate(layer, call, self.resolve(site, layer, call, affine, folds))
+
+    def _can_fold(self, fold: Fold) -> bool:
+        module, frame = self.simulation.scopes[fold.module].module, self.frame
+        assert frame is not None
+        if fold.live and module.training and not self.phases[fold.module].freeze_bn:
+            return False
+        # A hook between the two would be shown folded values.
+        if frame.scope.module._forward_hooks or module._forward_pre_hooks:
+            return False
+        while frame is not None and frame.call != fold.within:
+            frame = frame.parent
+        return frame is not None
+
+    def _batch_norm(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+        assert self.frame is not None
+        if site is not None and site.id in self.folded:
+            self.folded.remove(site.id)
+            return arguments.get("input")
+        module = self.frame.scope.module
+        if self.phases[self.frame.scope.name].freeze_bn and arguments.get("running_mean") is not None:
+            arguments.set("training", False)
+        wants_sync = self.simulation.sync_batch_norm or isinstance(module, nn.SyncBatchNorm)
+        if not (wants_sync and module.training and arguments.get("training") and many_ranks()):
+            return arguments.call(function)
+        tensors = [arguments.get(name) for name in arguments.op.parameters[:5]]
+        settings = arguments.get("momentum", 0.1), arguments.get("eps", 1e-5)
+        return synchronized_batch_norm(*tensors, *settings, getattr(module, "process_group", None))  # type: ignore[call-arg]
+
+
+def _unknown_site(module: str, op: str) -> UnknownSiteError:
+    return UnknownSiteError(
+        f"The op {op!r} in {f'module {module!r}' if module else 'the top-level forward'} is not in the plan: "
+        "no example reached it. Add an example that takes this branch (example_inputs=[(a,), (b,)]), or "
+        f"exclude the module with mapping.set_module_name({module!r}, None)."
+    )

@@ -1,0 +1,152 @@
+"""What `prepare` attaches to a model: the plan, the ranges and each module's phase."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qat.config.names import covers, join, parent
+from qat.config.schedule import Phase
+from qat.engine import recompute
+from qat.engine.plan import Plan
+from qat.engine.plan_index import PlanIndex
+from qat.engine.run import Run
+from qat.engine.scope import Scope, scopes_for
+from qat.engine.stepping import Stepping
+from qat.errors import ConfigError
+from qat.numerics.ranges import SKIPPED, Ranges, many_ranks
+
+ATTRIBUTE = "_qat"
+#: The ranges are a buffer too, so that weight averaging takes them along.
+BUFFER = "_qat_ranges"
+
+
+def modules_under(root: nn.Module, roots: tuple[str, ...]) -> dict[str, nn.Module]:
+    return {name: m for name, m in root.named_modules() if any(covers(scope, name) for scope in roots)}
+
+
+class Simulation:
+    def __init__(self, root: nn.Module, plan: Plan) -> None:
+        self.root, self.plan, self.index = root, plan, PlanIndex(plan)
+        self.scopes = scopes_for(self, modules_under(root, plan.roots).items())
+        self.phases = dict.fromkeys(self.scopes, Phase())
+        self.ranges = Ranges(self.index.observed)
+        self.stepping = Stepping(self)
+        self.sync_batch_norm = False
+        #: Whether to observe although the model is in eval mode.
+        self.observes_in_eval = False
+        self.make_run: Callable[[Simulation, bool], Run] = Run
+        self.hooks: list[Any] = []
+        self.batch_norms = [
+            (self.scopes[parent(name)].module, name)
+            for name, scope in self.scopes.items()
+            if isinstance(scope.module, nn.modules.batchnorm._BatchNorm) and name not in plan.roots
+        ]
+
+    def attach(self) -> None:
+        for scope in self.scopes.values():
+            scope.install()
+        self.root.__dict__[ATTRIBUTE] = self
+        self.root.__dict__["_apply"] = self._apply
+        self.root.register_buffer(BUFFER, self.ranges.state, persistent=False)
+        self._move_ranges(next((p.device for p in self.root.parameters()), torch.device("cpu")))
+        hide_ranges_from_ddp(self.root, "")
+
+    def detach(self) -> None:
+        for removable in (*self.scopes.values(), *self.hooks):
+            removable.remove()
+        for name in (ATTRIBUTE, "_apply", BUFFER):
+            delattr(self.root, name)
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        """`.to()`, `.half()` and the like: the ranges follow the device, and stay fp32."""
+        type(self.root)._apply(self.root, convert, *args, **kwargs)
+        self._move_ranges(self.root.get_buffer(BUFFER).device)
+        return self.root
+
+    def _move_ranges(self, device: torch.device) -> None:
+        if device.type != "meta":
+            self.ranges.to(device)
+        self.root._buffers[BUFFER] = self.ranges.state
+
+    def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if scope.name not in self.index.entries:
+            return scope.forward(*args, **kwargs)  # No part of the traced model: a loss network, say.
+        if not torch.compiler.is_compiling():
+            self._before_eager_run()
+        run = self.make_run(self, scope.module.training or self.observes_in_eval)
+        output = run.within(run.enter, scope, args, kwargs)
+        if run.found:
+            self.ranges.collect(run.found)
+            self.stepping.collected = True
+        return output
+
+    def _before_eager_run(self) -> None:
+        recompute.install()
+        self.stepping.settle()
+        if self.ranges.state.device != self.ranges.pending.device:
+            self._move_ranges(self.ranges.state.device)  # FSDP moves buffers without `_apply`.
+        # `convert_sync_batchnorm` replaces modules, and is often called after `prepare`.
+        for owner, name in self.batch_norms:
+            module = owner._modules[name.rpartition(".")[2]]
+            if isinstance(module, nn.modules.batchnorm._BatchNorm) and module is not self.scopes[name].module:
+                self.scopes[name] = Scope(self, name, module)
+                self.scopes[name].install()
+
+    def set_phases(self, phases: dict[str, Phase]) -> None:
+        """With many ranks, freezing BN is a collective: all take rank 0's statistics, as DDP has them."""
+        freezing = [name for name, phase in phases.items() if phase.freeze_bn > self.phases[name].freeze_bn]
+        self.phases = {**self.phases, **phases}
+        if many_ranks():
+            normalizing = {site.module for site in self.plan.sites if site.op == "batch_norm"}
+            modules = [self.scopes[name].module for name in freezing if name in normalizing]
+            for buffer in (b for module in modules for b in module.buffers(recurse=False)):
+                dist.broadcast(buffer, src=0)
+
+    @contextmanager
+    def switched(self, **switches: bool) -> Iterator[None]:
+        """Sets switches of every module's phase for the length of the block."""
+        before = self.phases
+        self.phases = {name: Phase(**{**vars(phase), **switches}) for name, phase in before.items()}
+        try:
+            yield
+        finally:
+            self.phases = before
+
+    @property
+    def observes(self) -> bool:
+        return any(phase.observe for phase in self.phases.values())
+
+    @functools.cached_property
+    def quantized_modules(self) -> list[str]:
+        return list(dict.fromkeys(site.module for site in self.index.active.values()))
+
+    def skipped_updates(self) -> dict[str, int]:
+        """For each range that has met an inf or a NaN, the number of steps that it sat out."""
+        counts = self.ranges.state[:, SKIPPED].cpu()
+        most = (round(float(counts[self.ranges.rows(i)].max())) for i in range(len(self.index.observed)))
+        return {name: count for name, count in zip(self.index.observed_names, most, strict=True) if count}
+
+
+def hide_ranges_from_ddp(wrapped: nn.Module, path: str) -> None:
+    """Ranks agree on the ranges already, so DDP need not broadcast them before each forward pass."""
+    ignored = {*getattr(wrapped, "_ddp_params_and_buffers_to_ignore", ()), join(path, BUFFER)}
+    wrapped.__dict__["_ddp_params_and_buffers_to_ignore"] = sorted(ignored)
+
+
+def simulations_in(model: nn.Module) -> dict[str, Simulation]:
+    return {name: vars(m)[ATTRIBUTE] for name, m in model.named_modules() if ATTRIBUTE in vars(m)}
+
+
+def simulation_of(model: nn.Module) -> Simulation:
+    """The simulation of a prepared model, or of the prepared model inside a wrapper such as DDP."""
+    found = simulations_in(model)
+    if not found:
+        raise ConfigError("This model is not prepared. Call qat.prepare(model, example_inputs=...) first.")
+    if len(found) > 1:
+        raise ConfigError(f"This model holds several prepared models ({list(found)}). Pass one of them.")
+    return next(iter(found.values()))

@@ -1,0 +1,1 @@
+"""Writing a prepared model as ONNX, running the file, and checking it."""
