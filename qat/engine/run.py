@@ -72,7 +72,7 @@ class Run(Walker):
         frame, op = self.frame, arguments.op
         assert frame is not None
         step = self._advance(frame, label)
-        if step is None and frame.scope.name not in self.index.lenient:
+        if step is None and not self._allows_unknown(frame.scope.name, op):
             raise _unknown_site(frame.scope.name, op.name)
         site = None if step is None else self.index.active.get(step)
         if site is None:
@@ -84,7 +84,7 @@ class Run(Walker):
             if (entry.own or self.requantizes) and entry.slot < len(slots):
                 holder, key = slots[entry.slot]
                 holder[key] = self.quantize(entry.quantizer, holder[key])
-        if site.output is not None and op.role == "clamp" and self._fuses_clamp(site.output, arguments):
+        if site.output is not None and op.role == "clamp" and self._fuses_clamp(site.output):
             result = self.quantize(site.output, arguments.get("input"), overwrite=target is not None)
         else:
             if target is not None and not op.fresh:
@@ -94,10 +94,13 @@ class Run(Walker):
                 result = self.quantize(site.output, result, overwrite=op.fresh)
         return result if target is None or result is target else self._write_back(target, result)
 
+    def _allows_unknown(self, module: str, op: Op) -> bool:
+        return module in self.index.lenient
+
     def _write_back(self, target: Tensor, result: Tensor) -> Tensor:
         return target.copy_(result)
 
-    def _fuses_clamp(self, quantizer: int, arguments: Arguments) -> bool:
+    def _fuses_clamp(self, quantizer: int) -> bool:
         return self.phases[self.index.quantizer_modules[quantizer]].fake_quant
 
     def _compute(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:

@@ -117,5 +117,12 @@ class Ranges:
         self.state.copy_(torch.cat(columns, dim=1))
         self.discard()
 
+    def assume_unit_range(self) -> list[bool]:
+        """Sets the activation ranges that were never seen to [-1, 1], and returns which those were."""
+        state = self.state[: self.activations]
+        unseen = state[:, SEEN] == 0
+        state[unseen, :SKIPPED] = 1.0
+        return unseen.tolist()
+
     def discard(self) -> None:
         self.pending.fill_(-math.inf)

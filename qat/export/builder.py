@@ -1,0 +1,57 @@
+"""Small steps for editing an ONNX graph."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import onnx_ir as ir
+from torch import Tensor
+
+from qat.export.emit import DOMAIN
+
+_serial = itertools.count()
+
+
+def markers(graph: ir.Graph, *kinds: str) -> Iterator[ir.Node]:
+    return (node for node in list(graph) if node.domain == DOMAIN and node.op_type in kinds)
+
+
+class Builder:
+    """Adds nodes in front of `anchor`."""
+
+    def __init__(self, anchor: ir.Node) -> None:
+        assert anchor.graph is not None
+        self.anchor, self.graph = anchor, anchor.graph
+
+    def constant(self, value: Any, dtype: Any = None, name: str = "c") -> ir.Value:
+        array = numpy.array(value.detach().numpy() if isinstance(value, Tensor) else value, dtype, order="C")
+        tensor = ir.tensor(array, name=f"{name}_{next(_serial)}")
+        constant = ir.val(tensor.name, tensor.dtype, ir.Shape(array.shape), const_value=tensor)
+        self.graph.register_initializer(constant)
+        return constant
+
+    def many(self, op_type: str, inputs: list[Any], outputs: int, domain: str = "", **attributes: Any) -> Any:
+        node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
+        for output in node.outputs:
+            output.name = f"v_{next(_serial)}"
+        self.graph.insert_before(self.anchor, node)
+        return node.outputs
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.many(op_type, list(inputs), 1, **attributes)[0]
+
+    def activation(self, x: ir.Value, quantizer: int) -> ir.Value:
+        marked = self.many("Activation", [x], 1, DOMAIN, quantizer=quantizer)[0]
+        marked.shape, marked.type = x.shape, x.type
+        return marked
+
+    def replace_anchor(self, value: ir.Value) -> None:
+        old = self.anchor.outputs[0]
+        if old.is_graph_output():
+            value = self("Identity", value)
+            value.name, old.name = old.name, None
+        if value.shape is None:
+            value.shape, value.type = old.shape, old.type
+        old.replace_all_uses_with(value, replace_graph_outputs=True)
+        self.graph.remove(self.anchor, safe=True)

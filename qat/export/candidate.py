@@ -1,0 +1,102 @@
+"""Writes one module of a prepared model as an int8 file, with as many free dimensions as hold up."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from qat.engine.examples import Example
+from qat.engine.simulation import Simulation
+from qat.engine.structure import map_tensors
+from qat.errors import ExportError
+from qat.export import shapes
+from qat.export.agreement import Agreement
+from qat.export.builder import markers
+from qat.export.capture import Captured, capture
+from qat.export.lowering import FloatLowering, Int8Lowering
+from qat.export.runtime import FORMAT_VERSION, METADATA_KEY, ExportedModel
+
+#: Protocol buffers, and so a single ONNX file, end at 2 GiB.
+LARGEST_FILE = 2**31 - 2**24
+
+
+class Candidate:
+    """`network` is on the CPU, in eval mode, with fake-quant on."""
+
+    def __init__(self, network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False) -> None:
+        self.network, self.simulation, self.path = network, simulation, path
+        self.example = shapes.without_unit_batch(network, example)
+        free = {dimension for dimension, size in shapes.sizes(self.example).items() if size > 1}
+        free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
+        while True:
+            try:
+                self.captured = capture(network, simulation, self.example, free)
+                self._write(self.captured)
+                failing = self._failing_dimensions()
+            except ExportError:
+                if not (failing := {dimension for dimension in free if dimension[1] > 0}):
+                    raise
+            if not failing:
+                return
+            free -= failing
+
+    def quantizers(self) -> set[int]:
+        return {node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")}
+
+    def _write(self, captured: Captured) -> None:
+        model = self._described(Int8Lowering(captured, self.simulation).lower())
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        if size > LARGEST_FILE:
+            raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
+        ir.save(model, self.path, format="protobuf")
+        self.runtime = ExportedModel(self.path)
+
+    def _described(self, model: ir.Model) -> ir.Model:
+        stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.captured.signature)}
+        model.metadata_props[METADATA_KEY] = json.dumps({**stored, "target": self.simulation.plan.target})
+        return model
+
+    def write_float(self, folder: Path) -> Path:
+        path = folder / "float.onnx"
+        ir.save(self._described(FloatLowering(self.captured).lower()), path, external_data="float.data")
+        return path
+
+    def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
+        """Adds the example to the agreement, and returns the runtime's result."""
+        result = example(self.runtime)
+        simulated = shapes.fresh(example)(self.network)
+        with self.simulation.switched(fake_quant=False):
+            agreement.add(result, simulated, shapes.fresh(example)(self.network), source)
+        return result
+
+    def compare_around(self, agreement: Agreement, example: Example, copies: int) -> None:
+        """With jittered copies too: a model with few outputs gives too little to judge by otherwise."""
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(x: torch.Tensor) -> torch.Tensor:
+            return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
+
+        self.compare(agreement, example)
+        for _ in range(copies if agreement.values < 256 else 0):
+            self.compare(agreement, map_tensors(jitter, example))
+
+    def _agrees(self, example: Example) -> bool:
+        agreement = Agreement(None)
+        try:
+            self.compare_around(agreement, example, copies=8)
+        except ExportError:
+            return False
+        return agreement.summary()["passed"]
+
+    def _failing_dimensions(self) -> set[shapes.Dimension]:
+        """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
+        failing: set[shapes.Dimension] = set()
+        for group, example in shapes.other_sizes(self.example, self.captured.free):
+            if not failing.issuperset(group) and shapes.runs(self.network, example) and not self._agrees(example):
+                failing.update(group)
+        # If the file is off at the traced size too, the sizes are not to blame.
+        return failing if failing and self._agrees(self.example) else set()

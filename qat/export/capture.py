@@ -1,0 +1,116 @@
+"""Captures a prepared model as an ONNX graph with marker nodes."""
+
+import inspect
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from dataclasses import dataclass
+from io import StringIO
+from typing import Any
+from unittest import mock
+
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+
+from qat.engine.examples import Example
+from qat.engine.simulation import Simulation
+from qat.engine.structure import map_tensors, tensors_in
+from qat.errors import ExportError, QatError, first_line
+from qat.export.emit import Emitting, Freezing, FrozenLayers
+from qat.export.shapes import Dimension, fresh
+from qat.export.signature import Signature
+
+OPSET = 20
+
+
+@dataclass
+class Captured:
+    model: ir.Model
+    layers: FrozenLayers
+    signature: Signature
+    #: The dimensions that came out free.
+    free: set[Dimension]
+
+
+class _Flat(nn.Module):
+    def __init__(self, network: nn.Module, example: Example) -> None:
+        super().__init__()
+        self.network = network
+        self.fill = lambda tensors: map_tensors(lambda _: next(tensors), example)
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors_in(self.fill(iter(tensors))(self.network)))
+
+
+@contextmanager
+def _running_as(simulation: Simulation, kind: Any, layers: FrozenLayers) -> Iterator[None]:
+    executions: Counter[int] = Counter()
+    with mock.patch.object(simulation, "make_run", lambda owner, _: kind(owner, layers, executions)):
+        yield
+
+
+def _symbolic_len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
+
+
+@contextmanager
+def _keeping_len_free(network: nn.Module) -> Iterator[None]:
+    """Python's `len(x)` must give an int, which would fix the batch size of `x.view(len(x), -1)`."""
+    forwards = (inspect.unwrap(type(module).forward) for module in network.modules())
+    namespaces = {id(space): space for f in forwards if (space := getattr(f, "__globals__", None))}
+    with ExitStack() as undo:
+        for space in namespaces.values():
+            if "len" not in space and not space.get("__name__", "").startswith("torch."):
+                space["len"] = _symbolic_len
+                undo.callback(space.pop, "len")
+        yield
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporters log pages about their own internals. What matters comes out as the exception."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _root_cause(error.__cause__)
+
+
+def capture(
+    network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]
+) -> Captured:
+    """Export fixes those of the `free` dimensions that the model itself fixes."""
+    layers: FrozenLayers = {}
+    with _running_as(simulation, Freezing, layers):
+        signature = Signature.of(network.forward, example, fresh(example)(network))
+    tensors = tuple(tensors_in(fresh(example)))
+    auto = torch.export.Dim.AUTO
+    dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
+    try:
+        with _quietly():
+            with _running_as(simulation, Emitting, layers), _keeping_len_free(network):
+                flat = _Flat(network, example).eval()
+                program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
+            names: dict[str, Any] = {"input_names": signature.inputs, "output_names": signature.outputs}
+            exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, **names)
+    except QatError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"The model cannot be exported to ONNX ({first_line(_root_cause(error))}). Branches on a "
+            "tensor's values, and ops that ONNX lacks, are the usual causes: move them out of the exported "
+            "module, or name a submodule to quantize."
+        ) from error
+    assert exported is not None
+    shapes = [value.shape or () for value in exported.model.graph.inputs]
+    found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
+    return Captured(exported.model, layers, signature, found)

@@ -1,0 +1,102 @@
+"""Runs of a prepared model that turn its quantizers and layers into marker nodes for `torch.export`.
+
+The markers carry no numbers. `lowering` makes both the int8 file and its float baseline out of them.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.engine.layer_call import PRODUCTS, LayerCall, swap_channels
+from qat.engine.layers import Operands
+from qat.engine.op import Arguments, Op
+from qat.engine.plan import Layer, Site
+from qat.engine.run import Run
+from qat.engine.simulation import Simulation
+
+DOMAIN = "qat"
+
+
+@dataclass
+class FrozenLayer:
+    """One execution of a weighted site, with the numbers that the simulation used."""
+
+    site: Site
+    layer: Layer
+    operands: Operands
+    folded: bool
+    #: Whether the op takes its output channels in dimension 1, as a transposed conv with one group does.
+    swapped: bool
+
+
+#: By site and by how often that site had run before.
+FrozenLayers = dict[tuple[int, int], FrozenLayer]
+
+
+class Freezing(Run):
+    """An ordinary eval run that keeps each layer's operands, however the model computed its weight."""
+
+    def __init__(self, simulation: Simulation, frozen: FrozenLayers, executions: Counter[int]) -> None:
+        super().__init__(simulation, observing=False)
+        self.frozen, self.executions = frozen, executions
+
+    def resolve(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Operands:
+        operands = super().resolve(site, layer, call, affine, folds)
+        swapped = call.transposed and call.groups == 1
+        self.frozen[site.id, self.executions[site.id]] = FrozenLayer(site, layer, operands, folds, swapped)
+        self.executions[site.id] += 1
+        return operands
+
+
+def _marker(kind: str, inputs: list[Tensor], shape: Any, **attributes: int) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        f"{DOMAIN}::{kind}", inputs, dict(attributes), dtype=torch.float32, shape=list(shape), version=1
+    )
+
+
+class Emitting(Run):
+    # The runtime picks an int8 kernel only where it sees each input's grid.
+    requantizes = True
+
+    def __init__(self, simulation: Simulation, frozen: FrozenLayers, executions: Counter[int]) -> None:
+        super().__init__(simulation, observing=False)
+        self.frozen, self.executions = frozen, executions
+
+    def _read_ranges(self) -> None:
+        """The markers need no ranges."""
+
+    def _allows_unknown(self, module: str, op: Op) -> bool:
+        # Libraries build their masks differently under export. The file is checked afterwards.
+        return op.role != "weighted" or super()._allows_unknown(module, op)
+
+    def _fuses_clamp(self, quantizer: int) -> bool:
+        return False
+
+    def _write_back(self, target: Tensor, result: Tensor) -> Tensor:
+        target.copy_(result)
+        return result
+
+    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
+        return _marker("Activation", [x], x.shape, quantizer=quantizer)
+
+    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+        key = {"site": site.id, "execution": self.executions[site.id]}
+        frozen = self.frozen[site.id, self.executions[site.id]]
+        self.executions[site.id] += 1
+        if frozen.folded and layer.fold is not None:
+            self.folded.add(layer.fold.site)
+        call, shape = LayerCall(function, arguments, layer.left), frozen.operands.weight.shape
+        if call.name in PRODUCTS:
+            output = _marker("Linear", [call.input], (*call.input.shape[:-1], shape[0]), **key)
+            return call.finish_product(output)
+        if call.name == "embedding":
+            return _marker("Embedding", [call.input], (*call.input.shape, shape[1]), **key)
+        weight = _marker("Weight", [], (shape[1], shape[0], *shape[2:]) if frozen.swapped else shape, **key)
+        if call.transposed and not frozen.swapped:
+            weight = swap_channels(weight, call.groups)
+        bias = None if frozen.operands.bias is None else _marker("Bias", [], shape[:1], **key)
+        return call.run_stored(call.input, weight, bias)

@@ -1,0 +1,96 @@
+"""Reshapes the marked graph, without changing what it computes, into the patterns that runtimes fuse."""
+
+import onnx_ir as ir
+
+from qat.export.builder import Builder, markers
+from qat.export.emit import DOMAIN
+
+#: Ops that only move or select values, so quantizing before them is the same as quantizing after.
+_MOVING = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile", "Slice"),
+    *("Gather", "Split", "MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Pad", "Relu"),
+}
+#: Marks a node that is meant to run on an int8 kernel.
+INT8 = "qat_int8"
+
+
+def _quantizer(node: ir.Node | None) -> int | None:
+    if node is None or (node.domain, node.op_type) != (DOMAIN, "Activation"):
+        return None
+    return node.attributes.get_int("quantizer")
+
+
+def _source(node: ir.Node) -> ir.Node | None:
+    return node.inputs[0].producer() if node.inputs and node.inputs[0] is not None else None
+
+
+def _moves(node: ir.Node) -> bool:
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    if node.op_type == "Pad" and len(node.inputs) > 2 and node.inputs[2] is not None:
+        fill = ir.convenience.get_const_tensor(node.inputs[2])
+        return fill is not None and not fill.numpy().any()
+    return node.op_type in _MOVING
+
+
+def _upstream(node: ir.Node, also: tuple[str, ...] = ()) -> tuple[list[ir.Node], ir.Node | None]:
+    """The moving ops that lead to the node's first input, nearest first, and the node before them."""
+    chain = []
+    source = _source(node)
+    while source is not None and (_moves(source) or source.op_type in also):
+        chain.append(source)
+        source = _source(source)
+    return chain, source
+
+
+def _mark_input(node: ir.Node, quantizer: int) -> None:
+    if _quantizer(_source(node)) is None and node.inputs[0] is not None:
+        node.replace_input_with(0, Builder(node).activation(node.inputs[0], quantizer))
+
+
+def pool_globally(graph: ir.Graph) -> None:
+    """A mean over all spatial axes has an int8 kernel only as GlobalAveragePool."""
+    for node in [node for node in graph if node.op_type == "ReduceMean" and len(node.inputs) == 2]:
+        x, axes = node.inputs[0], node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+        rank = len(x.shape) if x is not None and x.shape is not None else 0
+        if rank > 3 and axes is not None and sorted(axes.numpy().ravel() % rank) == list(range(2, rank)):
+            build = Builder(node)
+            pooled = build("GlobalAveragePool", x)
+            build.replace_anchor(pooled if node.attributes.get_int("keepdims", 1) else build("Flatten", pooled))
+
+
+def spread_grids(graph: ir.Graph) -> None:
+    """States a value's grid on each edge that it passes, and right behind the kernel that computes it."""
+    for node in markers(graph, "Activation"):
+        quantizer = _quantizer(node)
+        assert quantizer is not None
+        chain, source = _upstream(node)
+        if _quantizer(source) == quantizer:
+            for link in chain:
+                _mark_input(link, quantizer)
+            continue
+        chain, source = _upstream(node, also=("Clip",))
+        reshaped = any(link.op_type in ("Reshape", "Flatten") for link in chain)
+        private = all(_has_one_use(link.inputs[0]) for link in (node, *chain))
+        if source is not None and source.op_type in ("Gemm", "GlobalAveragePool") and reshaped and private:
+            for link in chain:
+                _mark_input(link, quantizer)
+    for node in markers(graph, "Activation"):
+        if _quantizer(_source(node)) == _quantizer(node) and node.inputs[0] is not None:
+            Builder(node).replace_anchor(node.inputs[0])
+
+
+def _has_one_use(value: ir.Value | None) -> bool:
+    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
+
+
+def shield_float_layers(graph: ir.Graph) -> None:
+    """ONNX Runtime quantizes the weight of any layer between a dequantize and a quantize node by itself.
+
+    A layer that was trained in float must stay there, so a one-input Sum goes in front of it.
+    """
+    for node in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
+        weight = node.inputs[1]
+        fixed = weight is not None and (weight.is_initializer() or weight.meta.get(INT8) is False)
+        if fixed and _quantizer(_upstream(node)[1]) is not None:
+            node.replace_input_with(0, Builder(node)("Sum", node.inputs[0]))

@@ -1,0 +1,58 @@
+"""The copy that export works on, so that the user's model is never touched."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine.scope import Scope
+from qat.engine.simulation import simulation_of
+from qat.engine.structure import tensors_in
+from qat.errors import ExportError, first_line
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _shortcuts(model: nn.Module) -> dict[int, Any]:
+    """A memo for deepcopy: weights go straight to the CPU, and what cannot be copied is stood in for."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for tensor in tensors_in({name: value for name, value in vars(module).items() if name != "_modules"}):
+            if isinstance(tensor, nn.Parameter) and type(tensor.data) is Tensor:
+                memo[id(tensor)] = nn.Parameter(tensor.detach().to("cpu", copy=True), tensor.requires_grad)
+            elif not tensor.is_leaf:
+                memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
+        if isinstance(module, nn.SyncBatchNorm):
+            memo[id(module.process_group)] = None
+    return memo
+
+
+def _uncompile(module: nn.Module) -> None:
+    """A compiled method is a closure over the original module, so a copy must do without it."""
+    vars(module).pop("_compiled_call_impl", None)
+    for name, value in list(vars(module).items()):
+        if isinstance(value, Scope) and hasattr(value.replaced, "_torchdynamo_orig_callable"):
+            value.replaced = None
+        elif hasattr(type(module), name) and hasattr(value, "_torchdynamo_orig_callable"):
+            del vars(module)[name]
+
+
+def cpu_replica(model: Model) -> Model:
+    """In fp32 and eval mode, with fake-quant on and the observers off."""
+    simulation_of(model).stepping.settle()
+    try:
+        with torch.inference_mode(False):
+            replica = copy.deepcopy(model, _shortcuts(model)).cpu().float()
+    except (TypeError, RuntimeError) as error:
+        raise ExportError(
+            f"Export works on a copy of the model, and copying failed ({first_line(error)}). "
+            "Keep open files, locks and the like out of the module's attributes."
+        ) from error
+    for module in replica.modules():
+        _uncompile(module)
+    replica.eval()
+    simulation = simulation_of(replica)
+    simulation.stepping.manual, simulation.observes_in_eval = True, False
+    simulation.phases = {name: phase.updated(False, True, True) for name, phase in simulation.phases.items()}
+    return replica

@@ -1,0 +1,71 @@
+"""The export's report, and the limits past which it fails."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qat.errors import ConfigError, nearest
+from qat.export.signature import Record
+from qat.files import replacing
+
+FORMAT_VERSION = 1
+VARIANTS = ("float", "simulated", "int8")
+
+
+class Report(Record):
+    """Plain data, as in `report.json`."""
+
+    def save(self, path: Path) -> None:
+        # JSON has no infinity or NaN, so they become null.
+        plain = json.loads(json.dumps(self), parse_constant=lambda _: None)
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(plain, indent=2) + "\n")
+
+    def comparison(self) -> list[tuple[Any, ...]]:
+        """Rows of (what, float, simulated, int8), with None where a figure does not apply."""
+        rows = [(name, *(self.metrics[v].get(name) for v in VARIANTS)) for name in self.metrics["int8"]]
+        rows.append(("size (kB)", self.size_bytes["float"] / 1000, None, self.size_bytes["int8"] / 1000))
+        return [*rows, ("latency (ms)", self.latency_ms["float"], None, self.latency_ms["int8"])]
+
+
+@dataclass(frozen=True)
+class Limits:
+    #: The outputs' relative error against the simulation. None derives it from the quantization noise.
+    tolerance: float | None = None
+    #: The task metric that the two limits below apply to. Above 1, they count relative to its value.
+    monitor: str | None = None
+    higher_is_better: bool = True
+    #: How much worse int8 may be than the simulation.
+    metric_tolerance: float = 0.01
+    #: How much worse int8 may be than float. None sets no limit.
+    max_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("tolerance", "metric_tolerance", "max_drop"):
+            if not (getattr(self, name) or 0) >= 0:
+                raise ConfigError(f"{name}={getattr(self, name)!r} is not allowed. Use a number from 0 up.")
+
+    def failures(self, agreement: dict[str, Any], metrics: dict[str, dict[str, float]], samples: int) -> list[str]:
+        found = []
+        if not agreement["passed"]:
+            found.append(
+                f"its outputs differ from the simulation's by {agreement['relative_error']:.3g} (relative), "
+                f"and the tolerance is {agreement['tolerance']:.3g}"
+            )
+        if self.monitor is None or not metrics["int8"]:
+            return found
+        if self.monitor not in metrics["int8"]:
+            raise ConfigError(f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics['int8'])}")
+        int8 = metrics["int8"][self.monitor]
+        for variant, name in (("simulated", "metric_tolerance"), ("float", "max_drop")):
+            reference, limit = metrics[variant][self.monitor], getattr(self, name)
+            if limit is None:
+                continue
+            # On a small data set, two samples that tip the other way are within any limit but 0.
+            allowed = (max(limit, 2 / max(samples, 1)) if limit else 0) * max(1, abs(reference))
+            loss = reference - int8 if self.higher_is_better else int8 - reference
+            if loss > allowed + 1e-9 or math.isnan(int8):
+                found.append(f"{self.monitor} is {int8:.4g} in int8 and {reference:.4g} {variant}, past {name}={limit:g}")
+        return found

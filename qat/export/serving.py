@@ -1,0 +1,71 @@
+"""Makes a model's own evaluation code run on the exported file."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from qat.config.names import lineage
+from qat.engine.examples import Example
+from qat.engine.structure import tensors_in
+from qat.errors import ExportError
+from qat.export.agreement import Agreement
+from qat.export.candidate import Candidate
+
+#: The simulation runs beside the runtime for this many samples.
+COMPARED_SAMPLES = 1024
+
+
+class Serving:
+    """Code that calls a part of the network, or passes other arguments, gets that call exported as well."""
+
+    def __init__(self, shipped: Candidate, agreement: Agreement, folder: Path) -> None:
+        self.simulation, self.agreement, self.folder = shipped.simulation, agreement, folder
+        self.shipped = shipped
+        self.candidates = [shipped]
+        self.samples: dict[Candidate, int] = {}
+        self.busy = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        names = {name for module in self.simulation.quantized_modules for name in lineage(module)}
+        scopes = [self.simulation.scopes[name] for name in names & self.simulation.index.entries.keys()]
+        with ExitStack() as undo:
+            for module in {self.shipped.network, *(scope.module for scope in scopes)}:
+                serve = functools.wraps(module.forward, updated=())(functools.partial(self._call, module, module.forward))
+                undo.enter_context(mock.patch.object(module, "forward", serve))
+            yield
+
+    @property
+    def used_other_files(self) -> bool:
+        return len(self.candidates) > 1
+
+    def _candidate(self, module: nn.Module, example: Example) -> Candidate:
+        for candidate in (c for c in self.candidates if c.network is module):
+            try:
+                candidate.captured.signature.feeds(example)
+            except ExportError:
+                continue
+            return candidate
+        path = self.folder / f"part_{len(self.candidates)}.onnx"
+        self.candidates.append(Candidate(module, self.simulation, example, path))
+        return self.candidates[-1]
+
+    def _call(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.busy:
+            return forward(*args, **kwargs)
+        self.busy = True
+        try:
+            example = Example(args, kwargs)
+            candidate = self._candidate(module, example)
+            seen = self.samples.get(candidate, 0)
+            self.samples[candidate] = seen + (tensors_in(example)[0].shape or (1,))[0]
+            if seen >= COMPARED_SAMPLES:
+                return example(candidate.runtime)
+            return candidate.compare(self.agreement, example, "" if candidate is self.shipped else candidate.path.name)
+        finally:
+            self.busy = False
