@@ -13,6 +13,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from qat.callbacks.export import Int8Export as Int8Export
+    from qat.callbacks.resume import Resumable as Resumable
     from qat.callbacks.training import QuantizationAwareTraining as QuantizationAwareTraining
     from qat.config.mapping import QConfigMapping as QConfigMapping
     from qat.config.qconfig import QConfig as QConfig
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that `import qat` and `qat --help` load neither torch nor Lightning.
 _HOMES = {
     "Int8Export": "callbacks.export",
+    "Resumable": "callbacks.resume",
     "QuantizationAwareTraining": "callbacks.training",
     "QConfigMapping": "config.mapping",
     "QConfig": "config.qconfig",

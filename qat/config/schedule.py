@@ -150,15 +150,21 @@ class Schedule:
 
 
 def standard_events(
-    length: RunLength, quantize_at: float | None, freeze_bn_at: float | None, freeze_observers_at: float | None
+    length: RunLength,
+    quantize_at: float | None,
+    freeze_bn_at: float | None,
+    freeze_observers_at: float | None,
+    fill_in: bool = True,
 ) -> list[Event]:
-    """Quantize, freeze BN, freeze observers: at the given epochs, or in proportion to the run's length."""
+    """Quantize, freeze BN, freeze observers. With `fill_in`, those left out follow from the run's length."""
     start = Event(epoch=quantize_at or 0, fake_quant=True)
-    events = [start]
-    if freeze_bn_at is None:
-        events += length.share_after(start, FREEZE_BN_SHARE, freeze_bn=True)
-    else:
+    events = [start] if fill_in else []
+    if freeze_bn_at is not None:
         events.append(Event(epoch=freeze_bn_at, freeze_bn=True))
-    if freeze_observers_at is None:
-        return events + length.share_after(start, FREEZE_OBSERVERS_SHARE, observe=False)
-    return [*events, Event(epoch=freeze_observers_at, observe=False)]
+    elif fill_in:
+        events += length.share_after(start, FREEZE_BN_SHARE, freeze_bn=True)
+    if freeze_observers_at is not None:
+        events.append(Event(epoch=freeze_observers_at, observe=False))
+    elif fill_in:
+        events += length.share_after(start, FREEZE_OBSERVERS_SHARE, observe=False)
+    return events

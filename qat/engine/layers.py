@@ -60,7 +60,9 @@ def resolve(
     if observed is not None:
         low, high, seen = observed
         kept = torch.maximum(-low, high)
-        peaks = torch.where(seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks)
+        peaks = torch.where(
+            seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks
+        )
     if layer.fold is not None and not folds:
         # The batch norm runs after us, so the bias is not yet the one that is exported.
         scale = weights.weight_scale(peaks, layer.spec, None, None)

@@ -31,5 +31,7 @@ class PlanIndex:
         for site in plan.sites:
             if site.layer and site.layer.spec.observer != "current":
                 self.weight_entries[site.id] = len(self.observed)
-                self.observed.append(Observed(site.layer.spec, site.layer.shape[0] if site.layer.spec.per_channel else 1))
+                self.observed.append(
+                    Observed(site.layer.spec, site.layer.shape[0] if site.layer.spec.per_channel else 1)
+                )
                 self.observed_names.append(f"{site.name} weight")

@@ -87,11 +87,44 @@ _row("interpolate", "keeps_range", "input size scale_factor mode", applies=_is_n
 _row("pad", "keeps_range", "input pad mode value", applies=lambda arguments: not arguments.get("value"))
 # Dropout is the identity in the exported model.
 _row("dropout", "keeps_range", also="dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
-for _name in (
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze permute transpose swapaxes "
-    "movedim t T mT expand expand_as repeat roll flip narrow select index_select __getitem__ chunk split "
-    "unbind pixel_shuffle pixel_unshuffle channel_shuffle contiguous clone detach to type_as float"
-).split():
+for _name in [
+    "view",
+    "view_as",
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "swapaxes",
+    "movedim",
+    "t",
+    "T",
+    "mT",
+    "expand",
+    "expand_as",
+    "repeat",
+    "roll",
+    "flip",
+    "narrow",
+    "select",
+    "index_select",
+    "__getitem__",
+    "chunk",
+    "split",
+    "unbind",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "channel_shuffle",
+    "contiguous",
+    "clone",
+    "detach",
+    "to",
+    "type_as",
+    "float",
+]:
     _row(_name, "keeps_range")
 
 

@@ -85,6 +85,18 @@ def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
+def _name_dimensions(model: ir.Model, inputs: list[str]) -> None:
+    """Readable names in place of export's `s95`."""
+    names: dict[Any, str] = {}
+    for name, value in zip(inputs, model.graph.inputs, strict=True):
+        for axis, size in enumerate(value.shape or ()):
+            if not isinstance(size, int):
+                names.setdefault(size, "batch" if (name, axis) == (inputs[0], 0) else f"{name}_{axis}")
+    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([n if isinstance(n, int) else names.get(n, n) for n in value.shape])
+
+
 def capture(
     network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]
 ) -> Captured:
@@ -112,5 +124,8 @@ def capture(
         ) from error
     assert exported is not None
     shapes = [value.shape or () for value in exported.model.graph.inputs]
-    found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
+    found = {
+        (i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)
+    }
+    _name_dimensions(exported.model, signature.inputs)
     return Captured(exported.model, layers, signature, found)

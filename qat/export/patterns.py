@@ -56,7 +56,9 @@ def pool_globally(graph: ir.Graph) -> None:
         if rank > 3 and axes is not None and sorted(axes.numpy().ravel() % rank) == list(range(2, rank)):
             build = Builder(node)
             pooled = build("GlobalAveragePool", x)
-            build.replace_anchor(pooled if node.attributes.get_int("keepdims", 1) else build("Flatten", pooled))
+            build.replace_anchor(
+                pooled if node.attributes.get_int("keepdims", 1) else build("Flatten", pooled)
+            )
 
 
 def spread_grids(graph: ir.Graph) -> None:

@@ -14,15 +14,20 @@ from qat.errors import ExportError, first_line
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """A model on the meta device gets its values later, from a checkpoint."""
+    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
 def _shortcuts(model: nn.Module) -> dict[int, Any]:
     """A memo for deepcopy: weights go straight to the CPU, and what cannot be copied is stood in for."""
     memo: dict[int, Any] = {}
     for module in model.modules():
         for tensor in tensors_in({name: value for name, value in vars(module).items() if name != "_modules"}):
-            if isinstance(tensor, nn.Parameter) and type(tensor.data) is Tensor:
-                memo[id(tensor)] = nn.Parameter(tensor.detach().to("cpu", copy=True), tensor.requires_grad)
-            elif not tensor.is_leaf:
-                memo[id(tensor)] = tensor.detach().to("cpu", copy=True)
+            if type(tensor) is nn.Parameter:
+                memo[id(tensor)] = nn.Parameter(_on_cpu(tensor), tensor.requires_grad)
+            elif tensor.is_meta or not tensor.is_leaf:
+                memo[id(tensor)] = _on_cpu(tensor)
         if isinstance(module, nn.SyncBatchNorm):
             memo[id(module.process_group)] = None
     return memo
@@ -51,8 +56,12 @@ def cpu_replica(model: Model) -> Model:
         ) from error
     for module in replica.modules():
         _uncompile(module)
+    switch_to_int8(replica)
+    return replica
+
+
+def switch_to_int8(replica: nn.Module) -> None:
     replica.eval()
     simulation = simulation_of(replica)
     simulation.stepping.manual, simulation.observes_in_eval = True, False
     simulation.phases = {name: phase.updated(False, True, True) for name, phase in simulation.phases.items()}
-    return replica

@@ -36,7 +36,9 @@ class Serving:
         scopes = [self.simulation.scopes[name] for name in names & self.simulation.index.entries.keys()]
         with ExitStack() as undo:
             for module in {self.shipped.network, *(scope.module for scope in scopes)}:
-                serve = functools.wraps(module.forward, updated=())(functools.partial(self._call, module, module.forward))
+                serve = functools.wraps(module.forward, updated=())(
+                    functools.partial(self._call, module, module.forward)
+                )
                 undo.enter_context(mock.patch.object(module, "forward", serve))
             yield
 
@@ -66,6 +68,8 @@ class Serving:
             self.samples[candidate] = seen + (tensors_in(example)[0].shape or (1,))[0]
             if seen >= COMPARED_SAMPLES:
                 return example(candidate.runtime)
-            return candidate.compare(self.agreement, example, "" if candidate is self.shipped else candidate.path.name)
+            return candidate.compare(
+                self.agreement, example, "" if candidate is self.shipped else candidate.path.name
+            )
         finally:
             self.busy = False

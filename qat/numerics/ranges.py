@@ -117,6 +117,10 @@ class Ranges:
         self.state.copy_(torch.cat(columns, dim=1))
         self.discard()
 
+    def none_seen(self) -> bool:
+        observed = self.settings[:, 2] == 0
+        return not bool(self.state[observed, SEEN].any())
+
     def assume_unit_range(self) -> list[bool]:
         """Sets the activation ranges that were never seen to [-1, 1], and returns which those were."""
         state = self.state[: self.activations]

@@ -1,0 +1,2 @@
+# Your own LightningDataModule. Other keys here are its arguments.
+_target_: ???

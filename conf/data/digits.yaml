@@ -1,0 +1,1 @@
+_target_: qat.tasks.small_images.Digits

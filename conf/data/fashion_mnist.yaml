@@ -1,0 +1,4 @@
+_target_: qat.tasks.small_images.FashionMNIST
+root: data
+download: true
+batch_size: 128

@@ -1,0 +1,2 @@
+# For a LightningModule that has its own data loaders.
+{}

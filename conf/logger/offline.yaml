@@ -1,0 +1,2 @@
+# W&B writes into the run folder, and sends nothing.
+wandb: offline

@@ -1,0 +1,2 @@
+wandb: online
+project: qat

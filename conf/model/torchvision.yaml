@@ -1,0 +1,3 @@
+_target_: qat.tasks.models.torchvision_model
+name: resnet18
+pretrained: true

@@ -1,0 +1,2 @@
+scheme: static
+target: x86

@@ -1,0 +1,1 @@
+scheme: weight_only

@@ -1,0 +1,7 @@
+defaults:
+  - default
+  - _self_
+
+accelerator: gpu
+devices: auto
+precision: bf16-mixed

@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# ./launch.sh [KEY=VALUE ...]             install on first use, then `qat train`
+# ./launch.sh convert|evaluate|plan ...   the other commands
+# ./launch.sh test [PYTEST ARGS]          lint, types and tests
+# ./launch.sh gpu                         the CUDA tests and the GPU benchmark
+#
+# Several nodes: run it on each with NNODES, NODE_RANK, MASTER_ADDR and NPROC_PER_NODE set, or under srun.
+set -euo pipefail
+
+project=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+venv=${QAT_VENV:-$project/.venv}
+
+find_python() {
+    for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
+        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$candidate"
+            return
+        fi
+    done
+    echo "error: qat needs Python 3.11 or newer. Install it, or name it with PYTHON=/path/to/python." >&2
+    return 1
+}
+
+# Installs the project with the given extras, unless that was done since pyproject.toml last changed.
+install() {
+    local stamp="$venv/.installed${1:+-$1}" wanted
+    wanted="$project $(cksum <"$project/pyproject.toml")"
+    [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
+    mkdir -p "$venv"
+    (
+        # Under srun, every task gets here at once.
+        if command -v flock >/dev/null; then flock 9; fi
+        [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && exit
+        echo "Installing into $venv. The first time takes a few minutes." >&2
+        if [[ ! -x $venv/bin/pip ]]; then
+            python=$(find_python)
+            "$python" -m venv "$venv"
+        fi
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$project${1:+[$1]}" >&2
+        echo "$wanted" >"$stamp"
+    ) 9>"$venv/.lock"
+}
+
+export PATH="$venv/bin:$PATH"
+case "${1:-}" in
+test)
+    shift
+    install test
+    cd "$project"
+    ruff check .
+    ruff format --check .
+    lint-imports --no-cache
+    mypy
+    exec pytest --numprocesses 2 --dist worksteal "$@"
+    ;;
+gpu)
+    install test
+    cd "$project"
+    python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no GPU.")'
+    pytest -m cuda
+    exec python benchmarks/training_step.py --device cuda --batch 64 --size 224
+    ;;
+convert | evaluate | plan | -h | --help)
+    install "${QAT_EXTRAS:-}"
+    exec qat "$@"
+    ;;
+*)
+    [[ ${1:-} == train ]] && shift
+    install "${QAT_EXTRAS:-}"
+    if ((${NNODES:-1} > 1)); then
+        exec torchrun --nnodes "$NNODES" --node-rank "${NODE_RANK:?set it to the number of this node, from 0}" \
+            --master-addr "${MASTER_ADDR:?set it to the address of node 0}" --master-port "${MASTER_PORT:-29500}" \
+            --nproc-per-node "${NPROC_PER_NODE:-1}" --no-python qat train "$@"
+    fi
+    exec qat train "$@"
+    ;;
+esac

@@ -1,0 +1,137 @@
+"""The callback that ships the int8 model at the end of a fit."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.load import _load_distributed_checkpoint
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+
+from qat.callbacks import evaluation, loaders, strategies, tracking
+from qat.callbacks.network import network_examples
+from qat.callbacks.training import QuantizationAwareTraining
+from qat.engine import checkpoints, state
+from qat.engine.examples import Example
+from qat.engine.simulation import simulation_of, simulations_in
+from qat.errors import ConfigError, ExportError
+from qat.export.pipeline import FailedCheck, export_replica, rehearse
+from qat.export.replica import cpu_replica, switch_to_int8
+from qat.export.report import Limits, Report
+
+
+class Int8Export(Callback):
+    """Writes `model.onnx` and `report.json` into `directory`, from the best quantized checkpoint.
+
+    The best is that of the ModelCheckpoint with a `monitor`; without one, the final weights are used.
+    `limits` are those of `qat.export`, and their `monitor` defaults to that checkpoint's.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] = "export", **limits: Any) -> None:
+        Limits(**limits)
+        self.directory, self.limits = Path(directory), limits
+        self.report: Report | None = None
+        self._unsharded: LightningModule | None = None
+
+    def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
+        return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
+
+    def _network(self, trainer: Trainer, pl_module: LightningModule) -> tuple[str, Example]:
+        if (training := self._training(trainer)) is not None:
+            training.prepare(trainer, pl_module)
+            assert training.example is not None
+            return training.network, training.example
+        if not (prepared := simulations_in(pl_module)):
+            raise ConfigError("Int8Export has nothing to export. Add the QuantizationAwareTraining callback.")
+        network = next(iter(prepared))
+        return network, network_examples(pl_module, network, None, None)[0]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit" or not strategies.is_sharded(trainer):
+            return
+        if next(pl_module.parameters(), None) is None:
+            raise ConfigError(
+                "With FSDP2, Int8Export needs the layers before configure_model shards them. Build them in "
+                "__init__ (the meta device will do), or export afterwards with qat.restore and qat.export."
+            )
+        self._network(trainer, pl_module)
+        # A sharded module cannot be copied, so the copy to export is taken now.
+        self._unsharded = cpu_replica(pl_module) if trainer.is_global_zero else None
+
+    def _replica(self, pl_module: LightningModule) -> LightningModule:
+        return cpu_replica(self._unsharded or pl_module)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        network, example = self._network(trainer, pl_module)
+
+        def prove_possible() -> None:
+            rehearse(self._replica(pl_module), network, example, self.directory)
+            tracking.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
+
+        strategies.on_rank_zero(trainer, prove_possible)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
+            bar.teardown(trainer, pl_module, "fit")  # Two live displays cannot share the terminal.
+        # Gathering sharded weights is a collective, so all ranks do it.
+        final = strategies.gathered_state(pl_module) if strategies.is_sharded(trainer) else None
+        try:
+            self.report = strategies.on_rank_zero(trainer, lambda: self._export(trainer, pl_module, final))
+        except ExportError:
+            if not trainer.checkpoint_callbacks:
+                trainer.save_checkpoint(self.directory / "unexported.ckpt")
+            raise
+
+    def _export(self, trainer: Trainer, pl_module: LightningModule, final: dict[str, Any] | None) -> Report:
+        network, example = self._network(trainer, pl_module)
+        replica = self._replica(pl_module)
+        selector = next(
+            (c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None
+        )
+        best = selector.best_model_path if selector and self._training(trainer) else ""
+        if best or final:
+            weights, _, stored = checkpoints.split(_read(best) if best else final or {})
+            replica.load_state_dict(weights, strict=pl_module.strict_loading)
+            if not stored:
+                raise ExportError(
+                    f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath."
+                )
+            state.load(simulation_of(replica), stored)
+            switch_to_int8(replica)
+
+        limits, evaluate = dict(self.limits), None
+        if trainer.enable_validation:
+            source = trainer.fit_loop.epoch_loop.val_loop._data_source
+            data = loaders.each_plain(
+                type(source).dataloader(source), lambda one: loaders.for_evaluation(one, 0, 1)
+            )
+            evaluate = functools.partial(evaluation.validate, loaders=data, like=trainer)
+            if selector and "monitor" not in limits:
+                limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
+        path = self.directory / "model.onnx"
+        try:
+            report = export_replica(replica, network, path, example, Limits(**limits), evaluate)
+        except FailedCheck as failure:
+            failure.report.save(self.directory / "failed_report.json")
+            tracking.log_report(trainer.loggers, failure.report, [], trainer.global_step)
+            raise
+        report["checkpoint"] = Path(best).name or None
+        report.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
+        report.save(self.directory / "report.json")
+        (self.directory / "failed_report.json").unlink(missing_ok=True)
+        tracking.log_report(
+            trainer.loggers, report, [path, self.directory / "report.json"], trainer.global_step
+        )
+        rank_zero_info(f"Wrote and checked {path}.")
+        for note in report.notes:
+            rank_zero_warn(note)
+        return report
+
+
+def _read(path: str) -> dict[str, Any]:
+    """Reads a checkpoint that this very run wrote. A sharded one is a folder."""
+    return (
+        _load_distributed_checkpoint(Path(path)) if Path(path).is_dir() else checkpoints.read_checkpoint(path)
+    )

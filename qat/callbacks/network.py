@@ -1,0 +1,58 @@
+"""Which part of a LightningModule is quantized and shipped, and what it is called with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+
+from qat.config.names import require_module
+from qat.engine.examples import Example, as_examples
+from qat.engine.untouched import keeping_modes, keeping_random_state
+from qat.errors import ConfigError
+
+
+def _has_forward(module: LightningModule) -> bool:
+    return type(module).forward is not LightningModule.forward
+
+
+def choose_network(module: LightningModule, names: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """(the submodule to prepare and export, the parts of it to quantize)."""
+    for name in names:
+        require_module("The module to quantize", name, dict(module.named_modules()))
+    if len(names) == 1:
+        return names[0], ("",)
+    if _has_forward(module):
+        return "", tuple(names) or ("",)
+    trained = [
+        name for name, child in module.named_children() if any(p.requires_grad for p in child.parameters())
+    ]
+    if names or len(trained) != 1:
+        raise ConfigError(
+            f"{type(module).__name__} has no forward, so it is not clear what to ship. Define forward, or "
+            f"name one submodule, as in modules={(trained or ['model'])[0]!r}."
+        )
+    return trained[0], ("",)
+
+
+def network_examples(module: LightningModule, network: str, inputs: Any, kwargs: Any) -> list[Example]:
+    """Given inputs are the network's own. `example_input_array` is the LightningModule's."""
+    if inputs is not None or kwargs is not None:
+        return as_examples(inputs, kwargs)
+    array = module.example_input_array
+    if array is None:
+        raise ConfigError(
+            "An example input is needed. Set the module's example_input_array, or pass example_inputs= "
+            "to QuantizationAwareTraining."
+        )
+    examples = as_examples((array,) if isinstance(array, list) else array)  # Lightning's reading of a list.
+    if not network or not _has_forward(module):
+        return examples
+    calls: list[Example] = []
+    hook = module.get_submodule(network).register_forward_pre_hook(
+        lambda submodule, args, kwargs: calls.append(Example(args, kwargs).placed_like(submodule)),
+        with_kwargs=True,
+    )
+    with hook, torch.no_grad(), keeping_modes(module), keeping_random_state(module):
+        examples[0].placed_like(module)(module.eval())
+    return calls or examples

@@ -1,0 +1,122 @@
+"""Callbacks for runs that get killed: they carry on exactly, and a save never costs the last checkpoint."""
+
+import functools
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_warn
+
+from qat.callbacks import loaders
+from qat.errors import CheckpointError, first_line
+from qat.files import replacing
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning writes to the system's temporary folder and then copies, which a kill can cut short."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if "://" in str(path):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        try:
+            with replacing(Path(path)) as scratch, scratch.open("wb") as file:
+                torch.save(checkpoint, file)
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(
+                f"{path} could not be written ({first_line(error)}). The earlier one stays. Make room and resume."
+            ) from error
+
+
+class Resumable(Callback):
+    """Makes data order, augmentation and dropout functions of the step, so that a resumed run equals an unbroken one.
+
+    On another number of ranks the global batch stays the same. Validation counts each sample once.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+        self.global_batch: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self.seed, "global_batch": self.global_batch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seed, self.global_batch = state_dict["seed"], state_dict["global_batch"]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+            trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+        rebuilds = [(trainer.fit_loop._data_source, self._for_training)]
+        if trainer.world_size > 1:
+            loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
+            rebuilds += [(loop._data_source, self._for_evaluation) for loop in loops]
+        for source, rebuild in rebuilds:
+            vars(source)["dataloader"] = functools.partial(rebuild, trainer, source)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning's handler starts a broadcast, which can pair up with whatever collective the others are in.
+        if trainer.world_size > 1 and threading.current_thread() is threading.main_thread():
+            signal.signal(
+                signal.SIGTERM, lambda *_: setattr(trainer._signal_connector, "received_sigterm", True)
+            )
+
+    def _for_training(self, trainer: Trainer, source: Any) -> Any:
+        loader = type(source).dataloader(source)
+        if not loaders.is_plain(loader):
+            if not hasattr(loader, "state_dict"):
+                rank_zero_warn(
+                    "This training loader cannot resume in mid-epoch, and will start the epoch's data again. Use "
+                    "a plain DataLoader over an indexed data set, or torchdata's StatefulDataLoader."
+                )
+            return loader
+        self.global_batch = self.global_batch or loader.batch_sampler.batch_size * trainer.world_size
+
+        def position() -> tuple[int, int]:
+            return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.processed
+
+        return loaders.for_training(
+            loader, self.global_batch, trainer.global_rank, trainer.world_size, self.seed, position
+        )
+
+    def _for_evaluation(self, trainer: Trainer, source: Any) -> Any:
+        rebuild = functools.partial(
+            loaders.for_evaluation, rank=trainer.global_rank, ranks=trainer.world_size
+        )
+        return loaders.each_plain(type(source).dataloader(source), rebuild)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        seed = loaders.derived_seed(self.seed, trainer.current_epoch, batch_idx, trainer.global_rank, 1)
+        loaders.seed_host(seed)
+        if pl_module.device.type != "cpu":
+            torch.manual_seed(seed)
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps one file up to date: after each epoch, every so many steps, and on SIGTERM in a single process."""
+
+    def __init__(self, path: Path, every_n_steps: int) -> None:
+        self.path, self.every_n_steps = path, every_n_steps
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._step_before = trainer.global_step
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Ranks get a signal at different steps, and saving is a collective.
+        terminating = trainer.received_sigterm and trainer.world_size == 1
+        due = trainer.global_step // self.every_n_steps > self._step_before // self.every_n_steps
+        if trainer.global_step > self._step_before and not trainer.is_last_batch and (due or terminating):
+            trainer.save_checkpoint(self.path)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.save_checkpoint(self.path)

@@ -1,0 +1,206 @@
+"""The callback that prepares a LightningModule and moves it through its phases."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from qat.callbacks import companions, strategies
+from qat.callbacks.network import choose_network, network_examples
+from qat.config.mapping import as_mapping
+from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
+from qat.config.targets import target_named
+from qat.engine import checkpoints, state
+from qat.engine.examples import Example
+from qat.engine.prepare import prepare
+from qat.engine.simulation import Simulation, hide_ranges_from_ddp, simulation_of, simulations_in
+from qat.errors import ConfigError
+
+
+class QuantizationAwareTraining(Callback):
+    """Trains a LightningModule as its int8 form will run.
+
+    Each `*_at` is a zero-based epoch. Left out, quantization starts at once and the freezes fall in proportion
+    to the run's length. `events` add to these, or replace those left out if one of them starts fake-quant.
+    `modules` names the submodule to quantize, or several; the rest stays untouched.
+    """
+
+    def __init__(
+        self,
+        mapping: Any = None,
+        *,
+        quantize_at: float | None = None,
+        freeze_bn_at: float | None = None,
+        freeze_observers_at: float | None = None,
+        events: Sequence[Event] = (),
+        calibration_steps: int = 16,
+        modules: str | Sequence[str] = (),
+        example_inputs: Any = None,
+        example_kwargs: Any = None,
+        target: str = "x86",
+    ) -> None:
+        target_named(target)
+        epochs = {
+            "quantize_at": quantize_at,
+            "freeze_bn_at": freeze_bn_at,
+            "freeze_observers_at": freeze_observers_at,
+        }
+        for name, value in {**epochs, "calibration_steps": calibration_steps}.items():
+            if value is not None and not (isinstance(value, int | float) and value >= 0):
+                raise ConfigError(f"{name}={value!r} is not allowed. Use a number from 0 up.")
+        self.mapping, self.target = None if mapping is None else as_mapping(mapping), target
+        self.epochs, self.events, self.calibration_steps = epochs, list(events), calibration_steps
+        self.modules = [modules] if isinstance(modules, str) else list(modules)
+        self.example_inputs, self.example_kwargs = example_inputs, example_kwargs
+        #: The name of the submodule that is prepared and shipped, and its example.
+        self.network = ""
+        self.example: Example | None = None
+        self._simulation: Simulation | None = None
+
+    @property
+    def simulation(self) -> Simulation:
+        assert self._simulation is not None
+        return self._simulation
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategies.require_supported(trainer)
+        strategies.take_over_batch_norm_sync(trainer)
+        if sum(isinstance(callback, type(self)) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ConfigError("Use one QuantizationAwareTraining callback. Its modules= takes several names.")
+        self._simulation = None
+        # A module's own setup runs after ours and may build layers. Then the next hook prepares it.
+        if not is_overridden("setup", pl_module) and next(pl_module.parameters(), None) is not None:
+            self.prepare(trainer, pl_module)
+
+    def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._simulation is not None:
+            return
+        prepared = simulations_in(pl_module)
+        keeps_plan = len(prepared) == 1 and self.mapping is None and self.target == "x86"
+        names = list(prepared) if keeps_plan and not self.modules else self.modules
+        self.network, parts = choose_network(pl_module, names)
+        network = pl_module.get_submodule(self.network)
+        examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
+        if not (keeps_plan and self.network in prepared):
+            prepare(network, self.mapping, examples, target=self.target, modules=parts)
+        self.example, self._simulation = examples[0], simulation_of(network)
+        if not prepared:
+            self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
+        hide_ranges_from_ddp(pl_module, self.network)
+        companions.align_weight_averaging(trainer, pl_module)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.prepare(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        length = RunLength(
+            epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
+            steps=math.inf if trainer.max_steps == -1 else trainer.max_steps,
+            steps_per_epoch=_steps_per_epoch(trainer),
+        )
+        events = self.events
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            events = [Event(step=0, fake_quant=True)]
+        else:
+            own_start = any(event.fake_quant for event in events) and self.epochs["quantize_at"] is None
+            events = [*standard_events(length, **self.epochs, fill_in=not own_start), *events]
+        self.schedule = Schedule(events, length, self.calibration_steps)
+        self.schedule.check(dict(self.simulation.root.named_modules()), self.simulation.quantized_modules)
+        self.simulation.stepping.manual = True
+        self._scopes = sorted({"", *(event.scope for event in events)}, key=len)
+        self._applied: list[Phase] = []
+        self._warned: set[str] = set()
+        # A float checkpoint may resume past the point where the observers stop.
+        late = trainer.global_step > 0 and self.simulation.ranges.none_seen()
+        self._observe_until = trainer.global_step + max(self.calibration_steps, 1) if late else 0
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._applied = []  # So that each epoch logs its phase.
+        self._apply_phase(trainer, trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._apply_phase(trainer, batch_idx)
+        self._step_before = trainer.global_step
+        # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
+        self.simulation.observes_in_eval = True
+
+    def _apply_phase(self, trainer: Trainer, batches_done: int) -> None:
+        done = batches_done // trainer.accumulate_grad_batches / self.schedule.length.steps_per_epoch
+        at = Position(trainer.current_epoch + done, trainer.global_step)
+        phases = [self._phase(trainer, scope, at) for scope in self._scopes]
+        if phases == self._applied:
+            return
+        self._applied, simulation = phases, self.simulation
+        simulation.set_phases({name: self._phase(trainer, name, at) for name in simulation.phases})
+        quantized = all(simulation.phases[name].fake_quant for name in simulation.quantized_modules)
+        companions.pause_model_selection(trainer, not quantized)
+        switches = {
+            "/".join(filter(None, ("qat", scope, name))): float(on)
+            for scope, phase in zip(self._scopes, phases, strict=True)
+            for name, on in asdict(phase).items()
+        }
+        for logger in trainer.loggers:
+            logger.log_metrics({**switches, "epoch": trainer.current_epoch}, step=trainer.global_step)
+
+    def _phase(self, trainer: Trainer, module: str, at: Position) -> Phase:
+        phase = self.schedule.phase(module, at)
+        if companions.refits_statistics(trainer):
+            return replace(phase, observe=True, freeze_bn=False)
+        return replace(phase, observe=True) if phase.fake_quant and at.step < self._observe_until else phase
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.simulation.observes_in_eval = False
+        stepped = trainer.global_step != self._step_before or companions.refits_statistics(trainer)
+        if stepped and any(phase.observe for phase in self._applied):
+            calibrating = not any(phase.fake_quant for phase in self._applied)
+            self.simulation.stepping.commit(widen=calibrating)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        skipped = self.simulation.skipped_updates()
+        if names := [name for name in skipped if name not in self._warned]:
+            self._warned.update(names)
+            rank_zero_warn(
+                f"An inf or a NaN reached {names[0]} and {len(names) - 1} more ranges, which left those batches "
+                f"out (skipped updates: {skipped[names[0]]}). qat.describe lists them all."
+            )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.simulation.stepping.manual = self.simulation.observes_in_eval = False
+        companions.pause_model_selection(trainer, False)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._simulation is not None:
+            self.on_train_end(trainer, pl_module)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Moves our entries out of `state_dict`, so that the unprepared module can load it."""
+        prefix = f"{self.network}." if self.network else ""
+        if stored := state.take(checkpoint["state_dict"], prefix):
+            stored["phases"] = state.phases_tensor(self.simulation)  # An averaged copy's are stale.
+            checkpoint[checkpoints.KEY] = {"module": self.network, "state": stored}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self.prepare(trainer, pl_module)
+        if checkpoints.KEY not in checkpoint:
+            return
+        average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None
+        state.load(
+            simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"]
+        )
+
+
+def _steps_per_epoch(trainer: Trainer) -> float:
+    batches = trainer.num_training_batches
+    return batches if math.isinf(batches) else max(math.ceil(batches / trainer.accumulate_grad_batches), 1)

@@ -1,0 +1,50 @@
+"""The closing tables."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qat.export.report import VARIANTS, Report
+
+
+def _cell(value: Any) -> Text:
+    """As Text, so that brackets in a user's metric name are not read as markup."""
+    if isinstance(value, float):
+        return Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4f}")
+    return Text("" if value is None else str(value))
+
+
+def _show(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table("", box=box.SIMPLE_HEAD)
+    for column in columns:
+        table.add_column(column, justify="right")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console().print(table)
+
+
+def show_metrics(metrics: dict[str, dict[str, float]]) -> None:
+    names = dict.fromkeys(name for column in metrics.values() for name in column)
+    _show(list(metrics), ((name, *(column.get(name) for column in metrics.values())) for name in names))
+
+
+def show_report(report: Report, path: Path | None = None) -> None:
+    _show(VARIANTS, report.comparison())
+    agreement = report.agreement
+    top1 = "" if agreement["top1"] is None else f", same top class on {agreement['top1']:.1%}"
+    print(
+        f"Against the simulation: relative error {agreement['relative_error']:.2g} (limit {agreement['tolerance']:.2g}){top1}"
+    )
+    for kind in ("int8", "float"):
+        print(f"In {kind}: {', '.join(f'{n} {op}' for op, n in report.ops[kind].items()) or 'nothing'}")
+    for note in report.notes:
+        print(f"Note: {note}")
+    if path is not None:
+        print(
+            f"Wrote and checked {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}"
+        )

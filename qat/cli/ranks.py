@@ -1,0 +1,100 @@
+"""Who starts the ranks. Ours get the composed config, so Hydra runs once per job whatever the number of ranks."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+#: After one rank fails, the others get this long to stop by themselves.
+GRACE_SECONDS = 3.0
+_CHILD = "QAT_LAUNCHED_RANK"
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Processes that someone has started already."""
+
+    launcher: Literal["torchrun", "slurm", "qat"]
+    rank: int
+    per_node: int
+    nodes: int
+
+
+def cluster() -> Cluster | None:
+    env = os.environ
+    if _CHILD in env or "TORCHELASTIC_RUN_ID" in env:
+        per_node = int(env["LOCAL_WORLD_SIZE"])
+        return Cluster(
+            "qat" if _CHILD in env else "torchrun",
+            int(env["RANK"]),
+            per_node,
+            int(env["WORLD_SIZE"]) // per_node,
+        )
+    if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env:
+        nodes = int(env.get("SLURM_NNODES", 1))
+        return Cluster("slurm", int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"]) // nodes, nodes)
+    return None
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launch(count: int, job: dict[str, Any]) -> int:
+    """Runs `count` ranks on this machine, and returns the exit status of the first that fails."""
+    shared = {
+        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
+        **os.environ,
+        **{_CHILD: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "NODE_RANK": "0"},
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+    }
+    children = []
+    for rank in map(str, range(count)):
+        env = {**shared, "RANK": rank, "LOCAL_RANK": rank}
+        children.append(
+            subprocess.Popen([sys.executable, "-P", "-m", "qat.cli.rank"], stdin=subprocess.PIPE, env=env)
+        )
+    previous = signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
+    try:
+        for child in children:
+            assert child.stdin is not None
+            child.stdin.write(json.dumps(job).encode() + b"\n")
+            child.stdin.flush()
+        return _wait(children)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        for child in children:
+            child.kill()
+            child.communicate()
+
+
+def _wait(children: list[subprocess.Popen[bytes]]) -> int:
+    while True:
+        statuses = [child.poll() for child in children]
+        if failed := next(filter(None, statuses), 0):
+            with suppress(subprocess.TimeoutExpired):
+                children[0].wait(GRACE_SECONDS)
+            return failed if failed > 0 else 128 - failed
+        if None not in statuses:
+            return 0
+        time.sleep(0.05)
+
+
+def receive_job() -> dict[str, Any]:
+    """In a launched rank: reads the job, and from then on exits as soon as the launcher is gone."""
+    job = json.loads(sys.stdin.buffer.readline())
+
+    def exit_with_launcher() -> None:
+        os.read(0, 1)  # Returns when the pipe closes, which even SIGKILL does.
+        os._exit(1)
+
+    threading.Thread(target=exit_with_launcher, daemon=True).start()
+    return job

@@ -1,0 +1,142 @@
+"""`qat train`."""
+
+import math
+import os
+import shlex
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from lightning.pytorch import Callback, seed_everything
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from qat.callbacks.export import Int8Export
+from qat.callbacks.resume import LastCheckpoint, Resumable
+from qat.callbacks.training import QuantizationAwareTraining
+from qat.cli import display, experiment, ranks, run_folder, trainer
+from qat.cli.record import BestCheckpoint, RunRecord
+from qat.cli.schema import Config
+from qat.config.schedule import Event
+from qat.engine import checkpoints
+from qat.engine.examples import Example
+from qat.errors import ConfigError
+from qat.export.pipeline import FailedCheck
+
+
+def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> None:
+    trainer.check_settings(config.trainer)
+    cluster, count = ranks.cluster(), trainer.local_ranks(config.trainer)
+    if cluster is None and config.trainer.get("num_nodes", 1) > 1:
+        raise ConfigError(
+            "Several nodes need a launcher. Start each with NNODES=N ./launch.sh, torchrun or srun."
+        )
+    with ExitStack() as held:
+
+        def claim() -> Path:
+            return held.enter_context(run_folder.claimed(config))
+
+        if cluster is None:
+            folder = claim()
+        elif cluster.launcher == "qat":
+            folder = Path(config.run_dir or "")
+        else:
+            environment = trainer.cluster_environment(cluster)
+            os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
+            # Kept until the end: under SLURM, rank 0 serves this store.
+            store = next(
+                torch.distributed.rendezvous("env://", cluster.rank, cluster.per_node * cluster.nodes)
+            )[0]
+            folder = run_folder.agree(store, cluster.rank, claim)
+        values = {**values, "run_dir": str(folder)}
+        if cluster is None and count > 1:
+            if status := ranks.launch(count, {"values": values, "import_paths": import_paths}):
+                sys.exit(status)
+        else:
+            _fit(config, values, folder, cluster)
+
+
+def _quantization(config: Config, modules: list[str], example: Example | None) -> QuantizationAwareTraining:
+    schedule = config.schedule.model_dump(exclude={"events", "float_share"})
+    epochs = config.trainer.get("max_epochs") or 0
+    if schedule["quantize_at"] is None and config.schedule.float_share and not config.init_from:
+        given = [
+            at - 1 for at in (schedule["freeze_bn_at"], schedule["freeze_observers_at"]) if at is not None
+        ]
+        limited = config.trainer.get("max_steps", -1) != -1
+        schedule["quantize_at"] = (
+            0 if limited else max(min([math.floor(config.schedule.float_share * epochs), *given]), 0)
+        )
+    return QuantizationAwareTraining(
+        experiment.mapping_from(config.qconfig),
+        **schedule,
+        events=[Event(**event.model_dump()) for event in config.schedule.events],
+        modules=modules,
+        example_inputs=example,
+        target=config.qconfig.target,
+    )
+
+
+def _load_weights(config: Config, built: experiment.Experiment, resumed: Path | None) -> None:
+    if resumed is not None:
+        # Lightning loads it, and would answer a damaged or foreign one with a traceback.
+        checkpoints.require_fit(built.module, checkpoints.split(checkpoints.read_checkpoint(resumed))[0])
+    elif config.init_from:
+        checkpoints.load_weights(
+            built.model, checkpoints.split(checkpoints.read_checkpoint(config.init_from))[0]
+        )
+
+
+def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cluster | None) -> None:
+    last = folder / "checkpoints" / "last.ckpt"
+    resumed = last if config.resume and last.exists() else None
+    seed_everything(config.seed, verbose=False)
+    data = experiment.build_data(config)
+    with FileLock(folder / ".data.lock"):  # One rank downloads, and the others find it done.
+        facts = experiment.set_up(data)
+    built = experiment.build_experiment(config, facts, with_weights=not (resumed or config.init_from))
+    example = experiment.example_for(built, data)
+    _load_weights(config, built, resumed)
+    if config.compile:
+        built.model.compile()
+
+    record = RunRecord(values, folder, facts, example)
+    export = Int8Export(folder / "export", **experiment.export_limits(config, built))
+    callbacks: list[Callback] = [Resumable(config.seed)]
+    if config.qconfig.quantizes:
+        callbacks += [_quantization(config, built.modules, example), *[export] * config.export.enabled]
+    monitor, mode = experiment.monitored(config, built)
+    callbacks += [
+        record,
+        BestCheckpoint(last.parent, monitor, mode),
+        LastCheckpoint(last, config.checkpoint_every_n_steps),
+    ]
+    loggers = trainer.build_loggers(config.logger, folder, record.run_id)
+    lightning = trainer.build_trainer(
+        config.trainer, cluster, callbacks, logger=loggers, default_root_dir=folder
+    )
+    status = 1
+    try:
+        lightning.fit(built.module, datamodule=data, ckpt_path=resumed, weights_only=True)
+        status = 0
+    except SIGTERMException:
+        print(
+            f"Stopped by SIGTERM. Carry on with: qat train run_dir={shlex.quote(str(folder))} resume=true",
+            file=sys.stderr,
+        )
+        sys.exit(128 + signal.SIGTERM)
+    except FailedCheck as error:
+        display.show_report(error.report)
+        raise FailedCheck(f"{error} The checkpoints are kept in {last.parent}.", error.report) from None
+    finally:
+        trainer.finish_loggers(loggers, status)
+    if lightning.is_global_zero and export.report is not None:
+        display.show_report(export.report, folder / "export" / "model.onnx")
+    elif lightning.is_global_zero:
+        display.show_metrics(
+            {"last epoch": {name: float(value) for name, value in lightning.callback_metrics.items()}}
+        )
+        print(f"Checkpoints: {last.parent}")

@@ -1,0 +1,119 @@
+"""The `trainer` and `logger` sections, as Lightning's objects."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import RichProgressBar
+from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
+from lightning.pytorch.plugins import environments
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from qat.cli import schema, targets
+from qat.cli.ranks import Cluster
+from qat.errors import ConfigError, first_line, nearest
+
+_SET_BY_US = {"logger": "the logger group", "default_root_dir": "run_dir", "enable_checkpointing": "run_dir"}
+_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false", "fsdp2")
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    targets.check_arguments("trainer", Trainer, settings)
+    for key in settings.keys() & _SET_BY_US.keys():
+        raise ConfigError(f"trainer.{key} is set by the command itself. Use {_SET_BY_US[key]}.")
+    for key in ("max_epochs", "accumulate_grad_batches", "log_every_n_steps", "num_nodes"):
+        if isinstance(value := settings.get(key), int) and value < 1 and (key, value) != ("max_epochs", -1):
+            raise ConfigError(f"trainer.{key}={value} is not allowed. Use 1 or more.")
+    if isinstance(strategy := settings.get("strategy", "auto"), str) and strategy not in _STRATEGIES:
+        raise ConfigError(
+            f"trainer.strategy={strategy} is not supported: scales need whole weights, and ranks need their own "
+            f"processes. {nearest(strategy, _STRATEGIES)}"
+        )
+
+
+def local_ranks(settings: dict[str, Any]) -> int:
+    devices = settings.get("devices", 1)
+    if isinstance(devices, list):
+        return len(devices)
+    if devices in ("auto", -1):
+        return max(torch.cuda.device_count(), 1) if settings.get("accelerator") != "cpu" else 1
+    if not isinstance(devices, int) or devices < 1:
+        raise ConfigError(
+            f"trainer.devices={devices!r} is not allowed. Use a count from 1, a list of GPUs, or auto."
+        )
+    return devices
+
+
+def cluster_environment(cluster: Cluster | None) -> environments.ClusterEnvironment:
+    if cluster is None or cluster.launcher == "qat":
+        return environments.LightningEnvironment()
+    if cluster.launcher == "torchrun":
+        return environments.TorchElasticEnvironment()
+    # Lightning's requeueing keeps checkpoints of its own. `resume=auto` does that job here.
+    return environments.SLURMEnvironment(auto_requeue=False)
+
+
+def _strategy(name: Any, ranks: int) -> Any:
+    if isinstance(name, dict):
+        return targets.build("trainer.strategy", name)
+    if name == "fsdp2":
+        return ModelParallelStrategy(
+            data_parallel_size=ranks, tensor_parallel_size=1, save_distributed_checkpoint=False
+        )
+    if ranks == 1:
+        return "auto"
+    # Models with branches or unused heads are common, and would otherwise stop at the second step.
+    return DDPStrategy(find_unused_parameters=not name.endswith("_false"))
+
+
+def build_trainer(
+    settings: dict[str, Any], cluster: Cluster | None, callbacks: list[Any], **own: Any
+) -> Trainer:
+    settings = dict(settings)
+    ranks = cluster.per_node * cluster.nodes if cluster else 1
+    if cluster is not None and not isinstance(settings.get("devices"), list):
+        settings["devices"] = cluster.per_node
+    settings["num_nodes"] = cluster.nodes if cluster else 1
+    settings["strategy"] = _strategy(settings.get("strategy", "auto"), ranks)
+    extra = settings.pop("callbacks", None) or []
+    extra = [
+        targets.build("trainer.callbacks", each)
+        for each in (extra.values() if isinstance(extra, dict) else extra)
+    ]
+    if settings.get("enable_progress_bar", True):
+        extra.append(RichProgressBar())
+    # Lightning announces its devices and advertises its services at this level.
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    try:
+        return Trainer(
+            **{**settings, **own}, callbacks=[*extra, *callbacks], plugins=[cluster_environment(cluster)]
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise ConfigError(
+            f"The trainer cannot be built ({first_line(error)}). Check the settings under trainer."
+        ) from None
+
+
+def build_loggers(section: schema.Logger, folder: Path, run_id: str) -> list[Logger]:
+    loggers: list[Logger] = [CSVLogger(folder, name="logs")]
+    if section.wandb == "disabled":
+        return loggers
+    import wandb
+
+    # An offline run keeps its artifacts in its own folder, so that it can be synced from anywhere.
+    os.environ["WANDB_DATA_DIR"] = os.environ["WANDB_CACHE_DIR"] = str(folder / "wandb")
+    options: dict[str, Any] = {"mode": section.wandb, "entity": section.entity, "tags": section.tags}
+    options["settings"] = wandb.Settings(console="off", silent=section.wandb == "offline")
+    name = section.name or folder.name
+    return [*loggers, WandbLogger(name=name, save_dir=folder, id=run_id, project=section.project, **options)]
+
+
+def finish_loggers(loggers: list[Logger], status: int) -> None:
+    """Lightning leaves a W&B run open, and a sweep's next job would log into it."""
+    for logger in loggers:
+        if isinstance(logger, WandbLogger) and logger._experiment is not None:
+            logger.experiment.finish(status)
