@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +14,6 @@ from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torchmetrics import Metric
-
-
-class _Alone(LightningEnvironment):
-    def teardown(self) -> None:
-        """The base class deletes WORLD_SIZE, which the run around this one still needs."""
 
 
 @contextmanager
@@ -50,23 +46,24 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 def validate(module: LightningModule, loaders: Any, like: Any = None) -> dict[str, float]:
     """`like` is the trainer whose batch limit, data module and taste for progress bars carry over."""
-    progress = like is None or like.progress_bar_callback is not None
+    progress = sys.stdout.isatty() and (like is None or like.progress_bar_callback is not None)
     for metric in module.modules():
         if isinstance(metric, Metric):
-            # The other ranks are waiting, and would never answer a metric's collective.
-            metric.distributed_available_fn = lambda: False
             metric.reset()
+    module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
     # The module is set up already: doing so again could replace its trained layers.
     skipped = dict.fromkeys(("prepare_data", "setup", "configure_model", "teardown"), _nothing)
     with (
         _quietly(),
         mock.patch.dict(os.environ),
+        # The other ranks are waiting, and would never answer a collective of Lightning's or a metric's.
+        mock.patch("torch.distributed.is_initialized", lambda: False),
         mock.patch.multiple(module, **skipped, configure_callbacks=list),  # type: ignore[call-overload]
     ):
         trainer = Trainer(
             accelerator="cpu",
             devices=1,
-            plugins=[_Alone()],
+            plugins=[LightningEnvironment()],
             logger=DummyLogger(),
             callbacks=[_Borrowing(like and like.datamodule), *([RichProgressBar()] if progress else [])],
             enable_progress_bar=progress,

@@ -81,7 +81,7 @@ class Int8Export(Callback):
             self.report = strategies.on_rank_zero(trainer, lambda: self._export(trainer, pl_module, final))
         except ExportError:
             if not trainer.checkpoint_callbacks:
-                trainer.save_checkpoint(self.directory / "unexported.ckpt")
+                trainer.save_checkpoint(self.directory / "unexported.ckpt", weights_only=False)
             raise
 
     def _export(self, trainer: Trainer, pl_module: LightningModule, final: dict[str, Any] | None) -> Report:

@@ -116,7 +116,7 @@ class LastCheckpoint(Checkpoint):
         terminating = trainer.received_sigterm and trainer.world_size == 1
         due = trainer.global_step // self.every_n_steps > self._step_before // self.every_n_steps
         if trainer.global_step > self._step_before and not trainer.is_last_batch and (due or terminating):
-            trainer.save_checkpoint(self.path)
+            trainer.save_checkpoint(self.path, weights_only=False)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.save_checkpoint(self.path)
+        trainer.save_checkpoint(self.path, weights_only=False)

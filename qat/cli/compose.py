@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from contextlib import nullcontext
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from qat.cli import stored
-from qat.cli.main import builtin_choices
+from qat.cli.main import builtin_choices, reporting_errors
 from qat.cli.overrides import for_hydra, key_of
 from qat.errors import ConfigError, nearest
 
@@ -75,7 +76,8 @@ def run_with_hydra(
         job = functools.partial(_job, command, import_paths, choices)
 
         def task(config: DictConfig) -> None:
-            job(config)
+            with nullcontext() if sweeps else reporting_errors():  # A sweep goes on to its next job.
+                job(config)
 
         # Hydra then raises its errors, and does not print them with advice about its own variables.
         with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"):

@@ -1,9 +1,11 @@
-"""The closing tables."""
+"""What the command prints: progress for logs, and the closing tables."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -12,10 +14,26 @@ from rich.text import Text
 from qat.export.report import VARIANTS, Report
 
 
+class EpochLines(ProgressBar):
+    """A line per epoch, for output that goes to a file, where a live bar would show nothing until the end."""
+
+    def enable(self) -> None:
+        """It prints on rank 0 only, whatever Lightning asks."""
+
+    disable = enable
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = "  ".join(f"{name} {value:.4g}" for name, value in trainer.progress_bar_metrics.items())
+        if trainer.is_global_zero:
+            print(f"epoch {trainer.current_epoch}  {metrics}", flush=True)
+
+
 def _cell(value: Any) -> Text:
     """As Text, so that brackets in a user's metric name are not read as markup."""
     if isinstance(value, float):
-        return Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.4f}")
+        return Text(
+            f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}"
+        )
     return Text("" if value is None else str(value))
 
 

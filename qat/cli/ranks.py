@@ -43,7 +43,7 @@ def cluster() -> Cluster | None:
     return None
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
 
@@ -53,7 +53,7 @@ def launch(count: int, job: dict[str, Any]) -> int:
     shared = {
         "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
         **os.environ,
-        **{_CHILD: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port()), "NODE_RANK": "0"},
+        **{_CHILD: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"},
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
     }
     children = []

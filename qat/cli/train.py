@@ -23,7 +23,7 @@ from qat.cli.schema import Config
 from qat.config.schedule import Event
 from qat.engine import checkpoints
 from qat.engine.examples import Example
-from qat.errors import ConfigError
+from qat.errors import ConfigError, QatError
 from qat.export.pipeline import FailedCheck
 
 
@@ -53,8 +53,11 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
             folder = run_folder.agree(store, cluster.rank, claim)
         values = {**values, "run_dir": str(folder)}
         if cluster is None and count > 1:
-            if status := ranks.launch(count, {"values": values, "import_paths": import_paths}):
+            status = ranks.launch(count, {"values": values, "import_paths": import_paths})
+            if status == 128 + signal.SIGTERM:
                 sys.exit(status)
+            if status:
+                raise QatError(f"A rank stopped with exit status {status}. The run is in {folder}.")
         else:
             _fit(config, values, folder, cluster)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from qat.cli import schema, targets
+from qat.cli.display import EpochLines
 from qat.cli.ranks import Cluster
 from qat.errors import ConfigError, first_line, nearest
 
@@ -85,7 +87,7 @@ def build_trainer(
         for each in (extra.values() if isinstance(extra, dict) else extra)
     ]
     if settings.get("enable_progress_bar", True):
-        extra.append(RichProgressBar())
+        extra.append(RichProgressBar() if sys.stdout.isatty() else EpochLines())
     # Lightning announces its devices and advertises its services at this level.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     try:
@@ -109,7 +111,9 @@ def build_loggers(section: schema.Logger, folder: Path, run_id: str) -> list[Log
     options: dict[str, Any] = {"mode": section.wandb, "entity": section.entity, "tags": section.tags}
     options["settings"] = wandb.Settings(console="off", silent=section.wandb == "offline")
     name = section.name or folder.name
-    return [*loggers, WandbLogger(name=name, save_dir=folder, id=run_id, project=section.project, **options)]
+    logger = WandbLogger(name=name, save_dir=folder, id=run_id, project=section.project, **options)
+    logger._wandb_init.pop("anonymous", None)  # W&B has dropped this option, and warns when it is passed.
+    return [*loggers, logger]
 
 
 def finish_loggers(loggers: list[Logger], status: int) -> None:

@@ -1,0 +1,71 @@
+"""Takes each model of the zoo through prepare, training and export, and prints the coverage table."""
+
+import argparse
+import math
+import warnings
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import torch
+from timing import machine
+from zoo import MODELS
+
+import qat
+from qat.engine.examples import as_example
+from qat.engine.structure import tensors_in
+
+
+def int8_share(path: Path) -> float:
+    """Of all the numbers that the file stores, biases, norms and scales included."""
+    sizes = [(t.data_type in (t.INT8, t.UINT8), math.prod(t.dims)) for t in onnx.load(path).graph.initializer]
+    return sum(size for small, size in sizes if small) / sum(size for _, size in sizes)
+
+
+def cover(name: str, path: Path) -> list[str]:
+    build, inputs = MODELS[name]
+    torch.manual_seed(0)
+    model = build().train()
+    with torch.no_grad():
+        for _ in range(20 if any("BatchNorm" in type(module).__name__ for module in model.modules()) else 0):
+            as_example(inputs(4, False))(model)  # Real BN statistics, as a pretrained model has.
+    qat.prepare(model, example_inputs=inputs(1, False))
+    qat.calibrate(model, [inputs(4, False), inputs(4, False)])
+    optimizer = torch.optim.SGD(model.parameters(), 1e-5)
+    for _ in range(2):
+        tensors_in(as_example(inputs(2, False))(model))[0].square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    report = qat.export(model, path, inputs(1, False))
+
+    run, example = qat.load(path), as_example(inputs(5, True))
+    with torch.no_grad():
+        got, simulated = tensors_in(example(run))[0], tensors_in(example(model.eval()))[0]
+        plain = tensors_in(example(qat.set_phase(model, fake_quant=False)))[0]
+    error, noise = (float((other - simulated).norm() / simulated.norm()) for other in (got, plain))
+    free = sum(isinstance(size, str) for size in next(iter(report.inputs.values())))
+    speedup = report.latency_ms["float"] / report.latency_ms["int8"]
+    return [f"{int8_share(path):.0%}", f"{error:.1%}", f"{noise:.1%}", str(free), f"{speedup:.1f}x"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(MODELS))
+    warnings.simplefilter("ignore")
+    names = parser.parse_args().models
+    print(f"{machine()}\n")
+    print(
+        "| model | weights in int8 | file vs simulation | simulation vs float | free axes | speed vs float |"
+    )
+    print("|" + " --- |" * 6)
+    for name in names:
+        with TemporaryDirectory() as folder:
+            try:
+                cells = cover(name, Path(folder, "model.onnx"))
+            except qat.QatError as error:
+                cells = [f"fails: {error}"]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""What the benchmarks share."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def interleaved_seconds(
+    steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3
+) -> dict[Key, float]:
+    """The median time of each step. They take turns, so that a busy moment hits them alike."""
+    times: dict[Key, list[float]] = {key: [] for key in steps}
+    for _ in range(warmup + rounds):
+        for key, step in steps.items():
+            start = time.perf_counter()
+            step()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
+            times[key].append(time.perf_counter() - start)
+    return {key: statistics.median(samples[warmup:]) for key, samples in times.items()}
+
+
+def training_step(model: torch.nn.Module, x: torch.Tensor, bf16: bool = False) -> Callable[[], None]:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+    labels = torch.randint(10, x.shape[:1], device=x.device)
+
+    def step() -> None:
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+            loss = torch.nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def machine(device: str = "cpu") -> str:
+    info = Path("/proc/cpuinfo")
+    names = (
+        [line.split(":")[1] for line in info.read_text().splitlines() if "model name" in line]
+        if info.exists()
+        else []
+    )
+    name = torch.cuda.get_device_name() if device == "cuda" else (names or [platform.processor()])[0].strip()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

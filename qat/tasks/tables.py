@@ -1,0 +1,130 @@
+"""Reads named or numbered columns from CSV, TSV and JSON Lines files."""
+
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from qat.errors import DataError, nearest
+
+#: A header's name, or a position from 0 in a file with no header.
+Column = str | int
+#: (line number, cells)
+Row = tuple[int, list[str]]
+
+_SEPARATORS = "\t,;|"
+#: A header is looked for in this many rows, so that titles may stand above it.
+_HEADER_ROWS = 50
+_LONGEST_CELL = 10_000_000
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+def _key(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def _parsed(text: str, separator: str, strict: bool) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    try:
+        yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
+    except csv.Error as error:
+        raise DataError(
+            f"line {reader.line_num} cannot be read ({error}). Check its quotation marks."
+        ) from None
+
+
+def _unquoted_rows(text: str) -> list[Row]:
+    """Most TSV files quote nothing, so a text may well begin with a quotation mark."""
+
+    def unquoted(cell: str) -> str:
+        match = _QUOTED.fullmatch(cell)
+        return match[1].replace('""', '"') if match else cell
+
+    lines = enumerate(text.split("\n"), 1)
+    return [(number, [unquoted(cell) for cell in line.split("\t")]) for number, line in lines if line.strip()]
+
+
+def _layout(text: str, columns: Sequence[Column]) -> tuple[str, int, list[int], int]:
+    """(separator, the header's line or 0, the columns' positions, the table's width)."""
+    heads = {s: list(itertools.islice(_parsed(text, s, strict=False), _HEADER_ROWS)) for s in _SEPARATORS}
+    if not heads[","]:
+        raise DataError("it is empty.")
+    if all(isinstance(column, int) for column in columns):
+        positions = [int(column) for column in columns]
+        heads["\t"] = _unquoted_rows(text)[:_HEADER_ROWS]
+        for separator, rows in heads.items():
+            widths = [len(cells) for _, cells in rows if len(cells) > max(positions)]
+            if len(widths) > 0.9 * len(rows):
+                return separator, 0, positions, min(widths)
+        raise DataError(f"its rows do not all have a column {max(positions)}. Columns count from 0.")
+    wanted = [_key(column) for column in columns]
+    for separator, rows in heads.items():
+        for line, cells in rows:
+            names = [_key(cell) for cell in cells]
+            if set(wanted) <= set(names):
+                if twice := [name for name in wanted if names.count(name) > 1]:
+                    raise DataError(f"two columns are called {twice[0]!r}. Rename one.")
+                return separator, line, [names.index(name) for name in wanted], len(names)
+    names = [_key(cell)[:30] for cell in max((rows[0][1] for rows in heads.values() if rows), key=len)]
+    missing = next((name for name in wanted if name not in names), wanted[0])
+    raise DataError(
+        f"no header has the column {missing!r}. {nearest(missing, names)} "
+        "For a file with no header, give the columns as numbers from 0."
+    )
+
+
+def _delimited(text: str, columns: Sequence[Column]) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    separator, header, positions, width = _layout(text, columns)
+    rows = [row for row in _unquoted_rows(text) if row[0] > header] if separator == "\t" else []
+    if not rows or any(len(cells) < width for _, cells in rows):
+        rows = [row for row in _parsed(text, separator, strict=True) if row[0] > header]
+    for line, cells in rows:
+        if len(cells) <= max(positions) or any(map(str.strip, cells[width:])):
+            raise DataError(
+                f"line {line} has {len(cells)} cells, not {width}. Put a text that holds {separator!r} in quotes."
+            )
+        yield line, [cells[position] for position in positions]
+
+
+def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
+    for line, source in enumerate(text.split("\n"), 1):
+        if not source.strip():
+            continue
+        try:
+            record = {_key(name): value for name, value in json.loads(source).items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise DataError(
+                f"line {line} is not a JSON object. JSON Lines has one whole object per line."
+            ) from None
+        for column in columns:
+            if _key(column) not in record:
+                raise DataError(f"line {line} has no {column!r}. {nearest(_key(column), record)}")
+            if isinstance(record[_key(column)], list | dict):
+                raise DataError(
+                    f"line {line} has several values under {column!r}. Give one text and one label."
+                )
+        yield line, ["" if record[_key(column)] is None else str(record[_key(column)]) for column in columns]
+
+
+def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-sig") -> list[Row]:
+    """The file's rows, cut down to `columns`, with spaces around each cell removed."""
+    try:
+        text = path.read_text(encoding)
+    except (UnicodeError, LookupError) as error:
+        raise DataError(
+            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding."
+        ) from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be opened ({error.strerror}).") from None
+    read = _json_lines if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _delimited
+    try:
+        rows = [(line, [cell.strip() for cell in cells]) for line, cells in read(text, columns)]
+    except DataError as error:
+        raise DataError(f"{path}: {error}") from None
+    if not rows:
+        raise DataError(f"{path} has no rows.")
+    return rows

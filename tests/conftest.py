@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # The tests run in two processes.
+
+import torch
+
+import qat  # noqa: F401  (switches the libraries' telemetry off before any test imports them)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)

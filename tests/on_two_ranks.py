@@ -1,0 +1,185 @@
+"""Scenarios that test_ranks.py runs in two real processes. Each returns what the test then judges."""
+
+import copy
+import os
+import sys
+import time
+import traceback
+from datetime import timedelta
+from unittest import mock
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from nets import Lit, Net, Wired, images, loader, ranges, snapshot, step, trainer
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import qat
+from qat import QuantizationAwareTraining as Qat
+from qat.callbacks import export as export_callback
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def bare_ddp():
+    model = qat.prepare(
+        nn.Sequential(nn.Conv2d(3, 3, 1), Net()), qat.QConfig.static(observer="min_max"), images()
+    )
+    x = images() * (10 if RANK else 1)
+    qat.calibrate(model, [x] * (RANK + 1))
+    after_calibration, wrapped = ranges(model), DistributedDataParallel(model)
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce:
+        for _ in range(3):
+            step(wrapped, x * 2)
+    step(qat.set_phase(wrapped, freeze_bn=True), x)
+    if RANK == 0:
+        qat.export(wrapped, "bare.onnx", images())
+    return {
+        "calibrated": after_calibration,
+        "trained": ranges(model),
+        "state": snapshot(model),
+        "collectives": reduce.call_count,
+    }
+
+
+def one_sided_branch():
+    model = Wired(lambda m, x, extra: m.b(m.a(x)) if extra else m.b(x), a=nn.Linear(8, 8), b=nn.Linear(8, 2))
+    qat.prepare(model, example_inputs=[(images(), True), (images(), False)])
+    wrapped, optimizer = (
+        DistributedDataParallel(model, find_unused_parameters=True),
+        torch.optim.SGD(model.parameters(), 0.1),
+    )
+    for _ in range(2):
+        step(lambda x: wrapped(x, RANK == 0), images(), optimizer)
+    return ranges(model)
+
+
+def sync_batch_norm():
+    plain = Net()
+    model = qat.set_phase(qat.prepare(copy.deepcopy(plain), None, images()), fake_quant=False)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    whole = images() * torch.arange(1, 9).view(-1, 1, 1, 1)
+    plain(whole).square().sum().backward()
+    model(whole[:3] if RANK else whole[3:]).square().sum().backward()
+    dist.all_reduce(model.stem.weight.grad)
+    return [[m.stem.weight.grad, m.norm.running_var, m.lone.running_mean] for m in (model, plain)]
+
+
+class Counting(Lit):
+    def on_validation_epoch_start(self):
+        self.seen = []
+
+    def validation_step(self, batch, batch_idx):
+        self.seen += batch[0][:, 0, 0, 0].tolist()
+        self.log("mean", batch[0].mean(), sync_dist=True)
+
+    def on_train_batch_end(self, *args):
+        if self.global_step == 1:
+            self.first_mean = self.net.lone.running_mean.clone()
+
+
+def lightning_ddp():
+    module, export = Counting(), qat.Int8Export("ddp")
+    callbacks = Qat(freeze_bn_at=1, freeze_observers_at=9), export, qat.Resumable()
+    trainer(*callbacks, devices=2, strategy="ddp", sync_batchnorm=True).fit(module, loader(33), loader(17))
+    return {
+        "state": snapshot(module),
+        "seen": module.seen,
+        "first": module.first_mean,
+        "report": dict(export.report),
+    }
+
+
+def slow_then_failing_export():
+    def fail(*args):
+        time.sleep(4)
+        raise OSError("the disk is gone")
+
+    group = dist.group.WORLD
+    with (
+        mock.patch.object(export_callback, "export_replica", fail),
+        mock.patch.object(export_callback, "rehearse"),
+    ):
+        fitting = trainer(
+            Qat(),
+            qat.Int8Export("failing"),
+            Impatient(group),
+            ModelCheckpoint("failing"),
+            devices=2,
+            strategy=DDPStrategy(),
+        )
+        try:
+            fitting.fit(Lit(), loader())
+        except (OSError, qat.QatError) as error:
+            return str(error)
+        finally:
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=120), group)
+
+
+class Impatient(L.Callback):
+    """Makes the default group give up sooner than the export takes."""
+
+    def __init__(self, group):
+        self.group = group
+
+    def on_train_end(self, *args):
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), self.group)
+
+
+class Sharded(Lit):
+    def configure_model(self):
+        for module in (self.net.norm, self.net.inner, self.net):
+            fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+
+def fsdp2():
+    def fit(kind, name, epochs, whole=True, **options):
+        torch.manual_seed(0)
+        sharding = ModelParallelStrategy(
+            data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=not whole
+        )
+        saving = ModelCheckpoint(
+            name, "last", monitor=None if whole else "val_loss", enable_version_counter=False
+        )
+        exports = [qat.Int8Export(name)] if epochs == 2 else []
+        fitting = trainer(
+            Qat(freeze_bn_at=1, freeze_observers_at=9),
+            *exports,
+            saving,
+            devices=2,
+            max_epochs=epochs,
+            strategy=sharding if kind is Sharded else "ddp",
+        )
+        fitting.fit(kind(), loader(), loader(), **options)
+
+    fit(Lit, "reference", 2)
+    fit(Sharded, "unbroken", 2)
+    fit(Sharded, "half", 1)
+    fit(Sharded, "resumed", 2, ckpt_path="half/last.ckpt")
+    fit(Sharded, "shards", 2, whole=False)
+
+
+def tensor_parallel():
+    try:
+        trainer(
+            Qat(), devices=2, strategy=ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+        ).fit(Sharded(), loader())
+    except qat.QatError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
+    results = {}
+    for name in sys.argv[1:]:
+        torch.manual_seed(0)
+        try:
+            results[name] = globals()[name]()
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+    torch.save(results, f"rank{RANK}.pt")

@@ -1,0 +1,65 @@
+"""Two real processes, on gloo."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from nets import Lit, images, loader, relative_error, same_state
+
+import qat
+from qat.cli.ranks import free_port
+
+
+def on_two_ranks(*scenarios):
+    """Each scenario's results on rank 0 and rank 1. Starting the processes is the slow part, so they share them."""
+    script = Path(__file__).with_name("on_two_ranks.py")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    port = f"--master-port={free_port()}"
+    done = subprocess.run([*launch, port, script, *scenarios], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-6000:]
+    ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
+    return [[results[name] for results in ranks] for name in scenarios]
+
+
+def test_the_plain_api_under_bare_ddp():
+    ddp, branch, synced = on_two_ranks("bare_ddp", "one_sided_branch", "sync_batch_norm")
+    low, high = (float(bound) for bound in images().aminmax())
+    for rank in ddp:
+        assert rank["calibrated"]["0:conv2d input"] == pytest.approx((10 * low, 10 * high))
+        assert rank["trained"]["0:conv2d input"] == pytest.approx((20 * low, 20 * high))
+        assert rank["collectives"] == 3
+    assert same_state(ddp[0]["state"], ddp[1]["state"])
+
+    assert branch[0] == branch[1]
+    assert branch[1]["a:linear input"] == pytest.approx((low, high))
+
+    for ours, one_process in synced:
+        torch.testing.assert_close(ours, one_process, rtol=1e-3, atol=1e-4)
+
+
+def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
+    (first, second), failures = on_two_ranks("lightning_ddp", "slow_then_failing_export")
+    assert same_state(first["state"], second["state"])
+    data = loader(17).dataset.tensors[0]
+    assert sorted(first["seen"] + second["seen"]) == sorted(data[:, 0, 0, 0].tolist())
+    assert first["report"] == second["report"]
+    assert first["report"]["metrics"]["int8"]["mean"] == pytest.approx(float(data.mean()), abs=1e-6)
+    assert first["report"]["ops"]["int8"]["QLinearConv"] == 2
+    for rank in (first, second):
+        torch.testing.assert_close(rank["first"], 0.1 * loader(33).dataset.tensors[0][:16].mean((0, 2, 3)))
+    assert all("the disk is gone" in message for message in failures)
+
+
+def test_fsdp2_trains_like_ddp_resumes_and_exports():
+    _, refusals = on_two_ranks("fsdp2", "tensor_parallel")
+    models = {
+        name: qat.restore(Lit(), f"{name}/last.ckpt").eval() for name in ("reference", "unbroken", "resumed")
+    }
+    assert same_state(models["unbroken"].state_dict(), models["resumed"].state_dict())
+    assert relative_error(models["unbroken"](images()), models["reference"](images())) < 0.02
+    for name in ("unbroken", "resumed"):
+        assert relative_error(qat.load(f"{name}/model.onnx")(images()), models[name](images())) < 0.005
+    assert Path("shards/model.onnx").exists()
+    assert all("ModelParallelStrategy is not supported" in message for message in refusals)
