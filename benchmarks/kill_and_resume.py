@@ -17,12 +17,7 @@ import torch
 
 
 def start(folder: Path, epochs: int) -> subprocess.Popen[bytes]:
-    settings = [
-        "trainer.devices=2",
-        "trainer.accelerator=cpu",
-        f"trainer.max_epochs={epochs}",
-        "model.dropout=0.1",
-    ]
+    settings = ["trainer.devices=2", "trainer.accelerator=cpu", f"trainer.max_epochs={epochs}", "model.dropout=0.1"]
     settings += ["checkpoint_every_n_steps=2", "schedule.quantize_at=2", "logger=csv", "export=none"]
     command = [sys.executable, "-m", "qat.cli", "train", f"run_dir={folder}", "resume=auto", *settings]
     with (folder.parent / f"{folder.name}.log").open("ab") as log:
@@ -50,10 +45,7 @@ def wait_for_change(job: subprocess.Popen[bytes], path: Path) -> None:
 def choose_kill(job: subprocess.Popen[bytes], chance: random.Random) -> tuple[int, signal.Signals, str]:
     ranks = subprocess.run(["pgrep", "-P", str(job.pid)], capture_output=True, check=True).stdout.split()
     victims = {"job": -job.pid, "launcher": job.pid, "rank 0": int(ranks[0]), "rank 1": int(ranks[1])}
-    victim, how = (
-        chance.choice(list(victims)),
-        chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]),
-    )
+    victim, how = (chance.choice(list(victims)), chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
     return victims[victim], how, f"{how.name} to the {victim}"
 
 
@@ -70,9 +62,7 @@ def main() -> None:
             job = start(broken, epochs)
             wait_for_change(job, saves / "last.ckpt")
             if job.poll() is not None:
-                sys.exit(
-                    f"The run ended before kill {number}:\n{Path(root, 'broken.log').read_text()[-3000:]}"
-                )
+                sys.exit(f"The run ended before kill {number}:\n{Path(root, 'broken.log').read_text()[-3000:]}")
             process, how, label = choose_kill(job, chance)
             time.sleep(chance.uniform(0, 0.4))
             if number % 2:
@@ -82,10 +72,7 @@ def main() -> None:
             time.sleep(0.3)  # Ranks whose launcher is gone take a moment to notice.
             earlier, step = step, read(broken)["global_step"]
             torn += (mid_save := any(saves.glob(".*.partial")))
-            print(
-                f"{number + 1:2}: {label}{', in mid-save' * mid_save}; the checkpoint is at step {step}",
-                flush=True,
-            )
+            print(f"{number + 1:2}: {label}{', in mid-save' * mid_save}; the checkpoint is at step {step}", flush=True)
             if step <= earlier:
                 sys.exit("A checkpoint was lost.")
         for folder in (broken, unbroken):
@@ -93,9 +80,7 @@ def main() -> None:
                 sys.exit(Path(root, f"{folder.name}.log").read_text()[-3000:])
         ends = [{**end["state_dict"], **end["qat"]["state"]} for end in (read(broken), read(unbroken))]
         torch.testing.assert_close(*ends, rtol=0, atol=0)
-        print(
-            f"{options.kills} kills, {torn} in mid-save: no checkpoint lost, weights and ranges bit-identical."
-        )
+        print(f"{options.kills} kills, {torn} in mid-save: no checkpoint lost, weights and ranges bit-identical.")
 
 
 if __name__ == "__main__":

@@ -54,9 +54,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     names = parser.parse_args().models
     print(f"{machine()}\n")
-    print(
-        "| model | weights in int8 | file vs simulation | simulation vs float | free axes | speed vs float |"
-    )
+    print("| model | weights in int8 | file vs simulation | simulation vs float | free axes | speed vs float |")
     print("|" + " --- |" * 6)
     for name in names:
         with TemporaryDirectory() as folder:

@@ -47,12 +47,9 @@ def main() -> None:
     if dist.get_rank() == 0:
         gradients = sum(parameter.nbytes for parameter in model.parameters())
         print(f"{machine()}; {dist.get_world_size()} ranks, gloo, batch 16 per rank, 128 px")
-        print(
-            f"step {1000 * total / STEPS:.0f} ms, of which ranges {1000 * mean / STEPS:.2f} ms ({mean / total:.2%})"
-        )
-        print(
-            f"{reduce.call_count / STEPS:g} collective of {reduce.call_args.args[0].nbytes} bytes, beside {gradients} of gradients"
-        )
+        print(f"step {1000 * total / STEPS:.0f} ms, of which ranges {1000 * mean / STEPS:.2f} ms ({mean / total:.2%})")
+        count, size = reduce.call_count / STEPS, reduce.call_args.args[0].nbytes
+        print(f"{count:g} collective of {size} bytes per step, beside {gradients} bytes of gradients")
     dist.destroy_process_group()
 
 

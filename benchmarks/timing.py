@@ -12,9 +12,7 @@ import torch
 Key = TypeVar("Key", bound=Hashable)
 
 
-def interleaved_seconds(
-    steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3
-) -> dict[Key, float]:
+def interleaved_seconds(steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3) -> dict[Key, float]:
     """The median time of each step. They take turns, so that a busy moment hits them alike."""
     times: dict[Key, list[float]] = {key: [] for key in steps}
     for _ in range(warmup + rounds):
@@ -44,9 +42,7 @@ def training_step(model: torch.nn.Module, x: torch.Tensor, bf16: bool = False) -
 def machine(device: str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
     names = (
-        [line.split(":")[1] for line in info.read_text().splitlines() if "model name" in line]
-        if info.exists()
-        else []
+        [line.split(":")[1] for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
     )
     name = torch.cuda.get_device_name() if device == "cuda" else (names or [platform.processor()])[0].strip()
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"

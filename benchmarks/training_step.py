@@ -51,9 +51,7 @@ def main() -> None:
                 prepared = prepare(copy.deepcopy(model).to(memory_format=layout), laid_out)
                 steps[contender, layout] = training_step(prepared, laid_out)
         seconds = interleaved_seconds(steps, options.rounds)
-        best = {
-            c: min(time for (contender, _), time in seconds.items() if contender == c) for c in CONTENDERS
-        }
+        best = {c: min(time for (contender, _), time in seconds.items() if contender == c) for c in CONTENDERS}
         cells = (f"{1000 * time:.0f} ms ({time / best['float']:.2f})" for time in best.values())
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

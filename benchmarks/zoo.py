@@ -45,9 +45,7 @@ class Recommender(nn.Module):
         self.top = nn.Sequential(nn.Linear(80, 512), nn.ReLU(), nn.Linear(512, 1), nn.Sigmoid())
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
-        features = torch.stack(
-            [self.bottom(dense), *(bag(ids[:, i]) for i, bag in enumerate(self.bags))], dim=1
-        )
+        features = torch.stack([self.bottom(dense), *(bag(ids[:, i]) for i, bag in enumerate(self.bags))], dim=1)
         return self.top(torch.cat([features[:, 0], torch.bmm(features, features.mT).flatten(1)], dim=1))
 
 
@@ -63,10 +61,7 @@ def _tokens(batch: int, longer: bool) -> dict[str, Tensor]:
 
 
 def _with_decoder(inputs: Inputs) -> Inputs:
-    return lambda batch, longer: {
-        **inputs(batch, longer),
-        "decoder_input_ids": torch.randint(5, 1000, (batch, 6)),
-    }
+    return lambda batch, longer: {**inputs(batch, longer), "decoder_input_ids": torch.randint(5, 1000, (batch, 6))}
 
 
 def _hugging_face(kind: str, **settings: Any) -> Callable[[], nn.Module]:

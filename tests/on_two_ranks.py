@@ -26,9 +26,7 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def bare_ddp():
-    model = qat.prepare(
-        nn.Sequential(nn.Conv2d(3, 3, 1), Net()), qat.QConfig.static(observer="min_max"), images()
-    )
+    model = qat.prepare(nn.Sequential(nn.Conv2d(3, 3, 1), Net()), qat.QConfig.static(observer="min_max"), images())
     x = images() * (10 if RANK else 1)
     qat.calibrate(model, [x] * (RANK + 1))
     after_calibration, wrapped = ranges(model), DistributedDataParallel(model)
@@ -86,12 +84,7 @@ def lightning_ddp():
     module, export = Counting(), qat.Int8Export("ddp")
     callbacks = Qat(freeze_bn_at=1, freeze_observers_at=9), export, qat.Resumable()
     trainer(*callbacks, devices=2, strategy="ddp", sync_batchnorm=True).fit(module, loader(33), loader(17))
-    return {
-        "state": snapshot(module),
-        "seen": module.seen,
-        "first": module.first_mean,
-        "report": dict(export.report),
-    }
+    return {"state": snapshot(module), "seen": module.seen, "first": module.first_mean, "report": dict(export.report)}
 
 
 def slow_then_failing_export():
@@ -100,10 +93,7 @@ def slow_then_failing_export():
         raise OSError("the disk is gone")
 
     group = dist.group.WORLD
-    with (
-        mock.patch.object(export_callback, "export_replica", fail),
-        mock.patch.object(export_callback, "rehearse"),
-    ):
+    with mock.patch.object(export_callback, "export_replica", fail), mock.patch.object(export_callback, "rehearse"):
         fitting = trainer(
             Qat(),
             qat.Int8Export("failing"),
@@ -142,9 +132,7 @@ def fsdp2():
         sharding = ModelParallelStrategy(
             data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=not whole
         )
-        saving = ModelCheckpoint(
-            name, "last", monitor=None if whole else "val_loss", enable_version_counter=False
-        )
+        saving = ModelCheckpoint(name, "last", monitor=None if whole else "val_loss", enable_version_counter=False)
         exports = [qat.Int8Export(name)] if epochs == 2 else []
         fitting = trainer(
             Qat(freeze_bn_at=1, freeze_observers_at=9),
@@ -165,9 +153,9 @@ def fsdp2():
 
 def tensor_parallel():
     try:
-        trainer(
-            Qat(), devices=2, strategy=ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
-        ).fit(Sharded(), loader())
+        trainer(Qat(), devices=2, strategy=ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)).fit(
+            Sharded(), loader()
+        )
     except qat.QatError as error:
         return str(error)
 

@@ -37,23 +37,13 @@ def report():
 @pytest.mark.parametrize(
     ("settings", "length", "expected"),
     [
-        (
-            {"quantize_at": 1, "freeze_bn_at": 2, "freeze_observers_at": 3},
-            {"max_epochs": 4},
-            "FFCCQQQQBBBBXXXX",
-        ),
+        ({"quantize_at": 1, "freeze_bn_at": 2, "freeze_observers_at": 3}, {"max_epochs": 4}, "FFCCQQQQBBBBXXXX"),
         ({}, {"max_epochs": 2}, "QQQQQQBX"),
         ({}, {"max_epochs": -1, "max_steps": 10}, "QQQQQQQBBX"),
         ({"quantize_at": 1, "freeze_observers_at": 1}, {"max_epochs": 2}, "FFCCXXXX"),
         ({"quantize_at": 2}, {"max_epochs": 3, "accumulate_grad_batches": 2}, "FFFFCCCCQQQQ"),
         (
-            {
-                "events": [
-                    Event(step=3, fake_quant=True),
-                    Event(epoch=1.25, observe=False),
-                    Event(step=6, observe=True),
-                ]
-            },
+            {"events": [Event(step=3, fake_quant=True), Event(epoch=1.25, observe=False), Event(step=6, observe=True)]},
             {"max_epochs": 2},
             "FCCQQXQQ",
         ),
@@ -125,22 +115,16 @@ def test_validation_and_the_sanity_check_move_no_range():
     found = []
     for scale in (1, 100):
         torch.manual_seed(0)
-        trainer(Qat(freeze_observers_at=9), num_sanity_val_steps=2).fit(
-            module := Lit(), loader(), loader(scale=scale)
-        )
+        trainer(Qat(freeze_observers_at=9), num_sanity_val_steps=2).fit(module := Lit(), loader(), loader(scale=scale))
         found.append(ranges(module))
     assert found[0] == found[1]
 
 
 def test_frozen_statistics_survive_validation_and_a_resume():
-    trainer(Qat(freeze_bn_at=1), callbacks.ModelCheckpoint(".", "last"), max_epochs=1).fit(
-        first := Lit(), loader()
-    )
+    trainer(Qat(freeze_bn_at=1), callbacks.ModelCheckpoint(".", "last"), max_epochs=1).fit(first := Lit(), loader())
     trainer(Qat(freeze_bn_at=1), max_epochs=3).fit(second := Lit(), loader(), loader(), ckpt_path="last.ckpt")
     for name in ("lone", "norm"):
-        assert same_state(
-            *(dict(module.net.get_submodule(name).named_buffers()) for module in (first, second))
-        )
+        assert same_state(*(dict(module.net.get_submodule(name).named_buffers()) for module in (first, second)))
 
 
 class Scripted(Lit):
@@ -219,9 +203,7 @@ def test_other_kinds_of_module(kind):
 
 def test_a_float_checkpoint_resumes_past_the_freezes():
     trainer(callbacks.ModelCheckpoint(".", "float")).fit(Lit(), loader())
-    trainer(Qat(freeze_observers_at=1), Int8Export(), max_epochs=3).fit(
-        Lit(), loader(), ckpt_path="float.ckpt"
-    )
+    trainer(Qat(freeze_observers_at=1), Int8Export(), max_epochs=3).fit(Lit(), loader(), ckpt_path="float.ckpt")
     assert report()["passed"]
 
 

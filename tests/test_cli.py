@@ -36,9 +36,7 @@ def report_in(folder):
 def digits(tmp_path_factory):
     """The default run, through the real command."""
     cwd = tmp_path_factory.mktemp("digits")
-    done = subprocess.run(
-        [Path(sys.executable).with_name("qat"), "train"], cwd=cwd, capture_output=True, text=True
-    )
+    done = subprocess.run([Path(sys.executable).with_name("qat"), "train"], cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (folder,) = (cwd / "runs").iterdir()
     assert os.listdir(cwd) == ["runs"]
@@ -72,13 +70,7 @@ def test_the_default_run_from_end_to_end(digits, capsys):
     config = {u.key or u.nested_key[0]: json.loads(u.value_json) for r in logged for u in r.config.update}
     assert config["trainer"] == yaml.safe_load((folder / "config.yaml").read_text())["trainer"]
     keys = {key.split(".")[0] for row in history(folder) for key in row}
-    assert {
-        "val/accuracy",
-        "qat/fake_quant",
-        "qat/plan",
-        "export/comparison",
-        "export/int8/val/accuracy",
-    } <= keys
+    assert {"val/accuracy", "qat/fake_quant", "qat/plan", "export/comparison", "export/int8/val/accuracy"} <= keys
     (model,) = (record.artifact for record in logged if record.artifact.type == "model")
     assert {entry.path for entry in model.manifest.contents} == {"model.onnx", "report.json"}
 
@@ -146,19 +138,14 @@ def test_rules_come_from_yaml_and_the_command_line(capsys):
 def test_a_float_run_starts_a_quantized_one():
     main(["train", *SHORT, "qconfig=float", "run_dir=float"])
     main(["train", *SHORT, "init_from=float/checkpoints/last.ckpt", "optimizer.lr=0", "run_dir=int8"])
-    heads = [
-        torch.load(f"{run}/checkpoints/last.ckpt")["state_dict"]["model.head.weight"]
-        for run in ("float", "int8")
-    ]
+    heads = [torch.load(f"{run}/checkpoints/last.ckpt")["state_dict"]["model.head.weight"] for run in ("float", "int8")]
     assert torch.equal(*heads)
     assert not Path("float/export").exists()
     assert report_in("int8/export")["passed"]
 
 
 def test_a_failed_check_exits_non_zero_and_keeps_the_checkpoint():
-    assert "failed its check" in error_of(
-        "train", *SHORT, "model.width=32", "export.tolerance=0", "run_dir=a"
-    )
+    assert "failed its check" in error_of("train", *SHORT, "model.width=32", "export.tolerance=0", "run_dir=a")
     assert Path("a/checkpoints/last.ckpt").exists()
     assert not Path("a/export/model.onnx").exists()
 
@@ -199,11 +186,7 @@ class Data(lightning.LightningDataModule):
 def test_own_code_runs_from_a_checkpoint_only_where_it_is_trusted(model, monkeypatch, tmp_path):
     Path("mine/recipes").mkdir(parents=True)
     Path("mine/user_code.py").write_text(USER_CODE)
-    recipe = {
-        "model": {"_target_": model},
-        "data": {"_target_": "user_code.Data"},
-        "trainer": {"max_epochs": 2},
-    }
+    recipe = {"model": {"_target_": model}, "data": {"_target_": "user_code.Data"}, "trainer": {"max_epochs": 2}}
     Path("mine/recipes/own.yaml").write_text(yaml.safe_dump(recipe))
     main(["train", "--config-dir", "mine", "recipe=own", "logger=csv", "run_dir=a"])
     main(["convert", "run_dir=a"])
@@ -228,13 +211,7 @@ def test_an_image_folder_trains_and_converts_without_its_data(model):
     for index in range(12):
         Path(f"images/class{index % 2}").mkdir(parents=True, exist_ok=True)
         Image.effect_noise((40, 36), 20 * index).save(f"images/class{index % 2}/{index}.png")
-    settings = [
-        "data.root=images",
-        "data.image_size=32",
-        "data.num_workers=0",
-        "data.batch_size=4",
-        "logger=csv",
-    ]
+    settings = ["data.root=images", "data.image_size=32", "data.num_workers=0", "data.batch_size=4", "logger=csv"]
     main(
         [
             "train",
@@ -258,21 +235,14 @@ def test_the_text_recipe(scheme):
     import transformers
 
     vocabulary = {
-        word: i
-        for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"])
+        word: i for i, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film"])
     }
     transformers.BertTokenizer(vocab=vocabulary).save_pretrained("tiny")
     sizes = {"vocab_size": 8, "dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
     transformers.DistilBertModel(transformers.DistilBertConfig(**sizes)).save_pretrained("tiny")
     rows = [f"{'film ' * (i % 5)}{word},{word}" for i in range(40) for word in ("good", "bad")]
     Path("reviews.csv").write_text("\n".join(["text,label", *rows]))
-    settings = [
-        "optimizer.lr=0.01",
-        "data.batch_size=8",
-        "trainer.max_epochs=5",
-        "logger=csv",
-        f"qconfig={scheme}",
-    ]
+    settings = ["optimizer.lr=0.01", "data.batch_size=8", "trainer.max_epochs=5", "logger=csv", f"qconfig={scheme}"]
     main(["train", "recipe=text", "model.name=tiny", "data.train=reviews.csv", *settings, "run_dir=a"])
     report = report_in("a/export")
     assert report["metrics"]["int8"]["val/accuracy"] == 1

@@ -16,9 +16,7 @@ def linears(*names):
 
 
 def branching():
-    return Wired(
-        lambda m, x, left: m.out((m.a(x) if left else m.b(x * 100)).relu()), **linears("a", "b", "out")
-    )
+    return Wired(lambda m, x, left: m.out((m.a(x) if left else m.b(x * 2)).relu()), **linears("a", "b", "out"))
 
 
 def test_an_unseen_branch_is_an_error_that_names_it():
@@ -92,9 +90,7 @@ def test_a_dropped_layer_leaves_the_others_their_own_ranges(kept):
                 x = x + layer(x)
         return m.out(x + first)
 
-    model = Wired(
-        forward, layers=nn.ModuleList(linears(*"abc").values()), kept=[0, 1, 2], **linears("first", "out")
-    )
+    model = Wired(forward, layers=nn.ModuleList(linears(*"abc").values()), kept=[0, 1, 2], **linears("first", "out"))
     before = ranges(calibrated(model, X))
     model.kept = kept
     step(model.train(), X * 5)

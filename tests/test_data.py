@@ -36,9 +36,7 @@ def test_an_untidy_image_folder():
         Path("images/Train/cat", litter).write_text("litter")
     data = folder()
     assert data.classes == ["cat", "dog"]
-    assert [(image.shape, label) for image, label in data.train_set] == [
-        ((3, 8, 8), label) for label in (0, 0, 1, 1)
-    ]
+    assert [(image.shape, label) for image, label in data.train_set] == [((3, 8, 8), label) for label in (0, 0, 1, 1)]
     assert [label for _, label in data.val_set] == [1]
 
 

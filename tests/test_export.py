@@ -97,15 +97,11 @@ FULL_RANGE = ao.QConfigMapping().set_global(ao.get_default_qat_qconfig("qnnpack"
 @pytest.mark.parametrize("mapping", [None, FULL_RANGE, qat.QConfig.dynamic()])
 def test_default_target_weights_cannot_saturate_an_avx2_kernel(mapping):
     saturating(mapping)
-    (weight,) = (
-        onnx.numpy_helper.to_array(t) for t in onnx.load("model.onnx").graph.initializer if len(t.dims) == 2
-    )
+    (weight,) = (onnx.numpy_helper.to_array(t) for t in onnx.load("model.onnx").graph.initializer if len(t.dims) == 2)
     assert weight.dtype == numpy.uint8 or 2 * 255 * int(abs(weight).max()) <= 32767
 
 
-@pytest.mark.skipif(
-    not shutil.which("qemu-x86_64") or os.uname().machine != "x86_64", reason="needs qemu-user"
-)
+@pytest.mark.skipif(not shutil.which("qemu-x86_64") or os.uname().machine != "x86_64", reason="needs qemu-user")
 def test_an_avx2_only_cpu_gives_the_same_result():
     expected = []
     for index, options in enumerate([{}, {"mapping": FULL_RANGE}, {"target": "vnni"}]):
@@ -131,9 +127,7 @@ def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
 
 def test_a_float_lstm_shows_in_the_report(monkeypatch):
     monkeypatch.setattr(kernels, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
-    model = Wired(
-        lambda m, x: m.fc(m.lstm(x)[0]), lstm=nn.LSTM(8, 50, batch_first=True), fc=nn.Linear(50, 40)
-    )
+    model = Wired(lambda m, x: m.fc(m.lstm(x)[0]), lstm=nn.LSTM(8, 50, batch_first=True), fc=nn.Linear(50, 40))
     report, _ = exported(calibrated(model, torch.randn(2, 5, 8)), torch.randn(2, 5, 8))
     assert "LSTM" in report.ops["float"]
     assert "LSTM" in report.notes[0]

@@ -134,7 +134,7 @@ def test_transposed_conv_scales_follow_output_channels(inputs, outputs, groups):
     _, run = exported(calibrated(copy.deepcopy(plain), x), x)
     assert all(relative_error(run(x)[:, c], plain(x)[:, c]) < 0.03 for c in range(outputs))
     scales = [t for t in onnx.load("model.onnx").graph.initializer if t.name.startswith("scale") and t.dims]
-    assert [list(t.dims) for t in scales] == [[outputs]]
+    assert [list(t.dims) for t in scales] == [[outputs]] * 2  # The weight's and the folded bias's.
 
 
 def test_padding_and_dilation_mean_what_they_do_in_float():
@@ -180,9 +180,7 @@ def test_masks_and_masked_scores_are_never_quantized_even_on_request(level):
         mapping.set_object_type(op, qat.QConfig.static())
     mask = torch.full((5, 5), level).triu(1)
     mask[2] = level
-    model = qat.prepare(
-        copy.deepcopy(plain), mapping, (x, torch.zeros(5, 5))
-    )  # An example that masks nothing.
+    model = qat.prepare(copy.deepcopy(plain), mapping, (x, torch.zeros(5, 5)))  # An example that masks nothing.
     qat.calibrate(model, [(x, mask)]).eval()
     assert max(abs(bound) for bounds in ranges(model).values() for bound in bounds) < 100
     assert relative_error(model(x, mask), plain(x, mask)) < 0.05
@@ -192,23 +190,14 @@ def test_masks_and_masked_scores_are_never_quantized_even_on_request(level):
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize(
     "options",
-    [
-        {},
-        {"batch_first": True, "kdim": 6, "vdim": 4},
-        {"bias": False, "add_bias_kv": True, "add_zero_attn": True},
-    ],
+    [{}, {"batch_first": True, "kdim": 6, "vdim": 4}, {"bias": False, "add_bias_kv": True, "add_zero_attn": True}],
 )
 def test_multihead_attention(options, need_weights):
     plain = nn.MultiheadAttention(8, 2, **options).eval()
     inputs = [torch.randn(3, 3, options.get(size, 8)) for size in ("", "kdim", "vdim")]
-    masks = {
-        "key_padding_mask": torch.eye(3).bool().flip(0) & (torch.arange(3) > 0),
-        "need_weights": need_weights,
-    }
+    masks = {"key_padding_mask": torch.eye(3).bool().flip(0) & (torch.arange(3) > 0), "need_weights": need_weights}
     masks["attn_mask"] = torch.ones(6, 3, 3).triu(1).bool()
-    model = qat.prepare(
-        copy.deepcopy(plain), None, tuple(inputs), example_kwargs={"need_weights": need_weights}
-    )
+    model = qat.prepare(copy.deepcopy(plain), None, tuple(inputs), example_kwargs={"need_weights": need_weights})
     assert sum(site.layer is not None for site in sites(model).values()) == 4
     qat.set_phase(model, fake_quant=False)
     torch.testing.assert_close(model(*inputs, **masks), plain(*inputs, **masks))

@@ -37,11 +37,7 @@ def finish(*jobs):
 
 def end_state(folder):
     checkpoint = torch.load(Path(folder, "checkpoints/last.ckpt"), weights_only=True)
-    return {
-        **checkpoint["state_dict"],
-        **checkpoint["qat"]["state"],
-        "step": torch.tensor(checkpoint["global_step"]),
-    }
+    return {**checkpoint["state_dict"], **checkpoint["qat"]["state"], "step": torch.tensor(checkpoint["global_step"])}
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "srun"])
@@ -82,33 +78,19 @@ def test_a_sweep_on_two_ranks_gives_two_runs():
         )
     )
     folders = [Path("a b=c", job) for job in "01"]
-    assert (
-        len({record.run.run_id for folder in folders for record in records(folder) if record.HasField("run")})
-        == 2
-    )
+    assert len({record.run.run_id for folder in folders for record in records(folder) if record.HasField("run")}) == 2
     assert not torch.equal(*(end_state(folder)["model.head.weight"] for folder in folders))
 
 
 def test_submitits_local_executor():
     finish(
-        start(
-            QAT,
-            "train",
-            "-m",
-            *SHORT,
-            "hydra/launcher=submitit_local",
-            "logger=csv",
-            "seed=1,2",
-            "run_dir=sweep",
-        )
+        start(QAT, "train", "-m", *SHORT, "hydra/launcher=submitit_local", "logger=csv", "seed=1,2", "run_dir=sweep")
     )
     assert len(list(Path("sweep").glob("*/export/model.onnx"))) == 2
 
 
 def test_fsdp2_by_name():
-    finish(
-        start(QAT, "train", *SHORT, "trainer.devices=2", "trainer.strategy=fsdp2", "logger=csv", "run_dir=a")
-    )
+    finish(start(QAT, "train", *SHORT, "trainer.devices=2", "trainer.strategy=fsdp2", "logger=csv", "run_dir=a"))
     main(["convert", "run_dir=a"])
     assert (
         json.loads(Path("report.json").read_text())["metrics"]
@@ -117,13 +99,7 @@ def test_fsdp2_by_name():
 
 
 def test_killed_runs_resume_exactly_and_on_another_number_of_ranks():
-    settings = [
-        "trainer=cpu",
-        "trainer.max_epochs=10",
-        "model.width=8",
-        "model.dropout=0.2",
-        "trainer.devices=2",
-    ]
+    settings = ["trainer=cpu", "trainer.max_epochs=10", "model.width=8", "model.dropout=0.2", "trainer.devices=2"]
     settings += ["checkpoint_every_n_steps=3", "schedule.quantize_at=1", "logger=csv", "export=none"]
     last = Path("broken/checkpoints/last.ckpt")
 

@@ -61,10 +61,7 @@ def test_an_order_rule_picks_one_functional_call():
     parts = {name: nn.Parameter(torch.randn(4, 4)) for name in "ab"}
     model = Wired(lambda m, x: F.linear(F.linear(x, m.a), m.b), **parts)
     mapping = qat.QConfigMapping().set_module_name_object_type_order("", F.linear, 1, None)
-    assert [site.status for site in sites(qat.prepare(model, mapping, torch.randn(1, 4))).values()] == [
-        "int8",
-        "float",
-    ]
+    assert [site.status for site in sites(qat.prepare(model, mapping, torch.randn(1, 4))).values()] == ["int8", "float"]
 
 
 @pytest.mark.parametrize("backend", ["x86", "qnnpack"])
@@ -94,8 +91,7 @@ def test_a_torch_qconfig_gives_torchs_scales(backend):
 
 
 @pytest.mark.parametrize(
-    ("qconfig", "status"),
-    [(ao.default_dynamic_qconfig, "dynamic"), (ao.float16_dynamic_qconfig, "float16")],
+    ("qconfig", "status"), [(ao.default_dynamic_qconfig, "dynamic"), (ao.float16_dynamic_qconfig, "float16")]
 )
 def test_torchs_other_schemes_translate(qconfig, status):
     model = calibrated(nn.Linear(4, 4), torch.randn(2, 4), mapping=ao.QConfigMapping().set_global(qconfig))

@@ -42,9 +42,7 @@ def test_values_and_gradients_match_torch(exponent, zero, overwrite, channels_la
 def test_fused_relu6_matches_the_separate_ops():
     x = torch.randn(1000) * 5
     ours = with_gradient(lambda t: activations.fake_quantize(t, grid(1 / 32, 0, 0, 6))[0], x)
-    theirs = with_gradient(
-        lambda t: torch.fake_quantize_per_tensor_affine(nn.ReLU6()(t), 1 / 32, 0, 0, 255), x
-    )
+    theirs = with_gradient(lambda t: torch.fake_quantize_per_tensor_affine(nn.ReLU6()(t), 1 / 32, 0, 0, 255), x)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
@@ -52,14 +50,9 @@ def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch)
     def run(x):
         rounded = weights.fake_quantize_weight(x, weights.channel_peaks(x) / 127, Weights())
         quantize = activations.fake_quantize
-        return rounded, [
-            with_gradient(lambda t, o=o: quantize(t, grid(0.013, 9), overwrite=o)[0], x) for o in (0, 1)
-        ]
+        return rounded, [with_gradient(lambda t, o=o: quantize(t, grid(0.013, 9), overwrite=o)[0], x) for o in (0, 1)]
 
-    inputs = [
-        torch.randn(16, 32, 32, 33),
-        torch.randn(9, 7, 31, 31).contiguous(memory_format=torch.channels_last),
-    ]
+    inputs = [torch.randn(16, 32, 32, 33), torch.randn(9, 7, 31, 31).contiguous(memory_format=torch.channels_last)]
     results = [run(inputs[0])]
     with torch.compiler.set_stance("fail_on_recompile"):
         results.append(run(inputs[1]))
@@ -103,9 +96,7 @@ def test_a_layer_computes_what_torchs_ops_do(target, peak):
     scales = weight.abs().amax(1) / peak
     expected = nn.functional.linear(
         torch.fake_quantize_per_tensor_affine(x, float(scale), int(zero), 0, 255),
-        torch.fake_quantize_per_channel_affine(
-            weight, scales, torch.zeros(5, dtype=torch.int32), 0, -peak, peak
-        ),
+        torch.fake_quantize_per_channel_affine(weight, scales, torch.zeros(5, dtype=torch.int32), 0, -peak, peak),
         (bias / (scale * scales)).round() * scale * scales,
     )
     torch.testing.assert_close(calibrated(layer, x, target=target)(x), expected)

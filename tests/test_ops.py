@@ -30,9 +30,7 @@ def trained_and_shipped(plain, x, mapping=None):
 @pytest.mark.parametrize("dimensions", [1, 2, 3])
 def test_convs_with_bn_and_relu(dimensions):
     conv, up, norm = (getattr(nn, f"{kind}{dimensions}d") for kind in ("Conv", "ConvTranspose", "BatchNorm"))
-    plain = nn.Sequential(
-        conv(3, 4, 3), norm(4), nn.ReLU6(), up(4, 4, 2, 2), norm(4), nn.ReLU(), conv(4, 2, 1)
-    )
+    plain = nn.Sequential(conv(3, 4, 3), norm(4), nn.ReLU6(), up(4, 4, 2, 2), norm(4), nn.ReLU(), conv(4, 2, 1))
     _, report = trained_and_shipped(plain, torch.randn(4, 3, *[5] * dimensions))
     assert report.ops["int8"]["QLinearConv"] == 1
     assert not {"BatchNormalization", "Relu", "Clip"} & {*report.ops["float"], *report.ops["int8"]}
@@ -55,13 +53,8 @@ def test_matrix_products(name):
 
 
 def test_parametrized_weights_and_bn_after_linear():
-    first, last = (
-        parametrizations.weight_norm(nn.Linear(8, 8)),
-        parametrizations.spectral_norm(nn.Linear(8, 3)),
-    )
-    _, report = trained_and_shipped(
-        nn.Sequential(first, nn.BatchNorm1d(8), nn.ReLU(), last), torch.randn(6, 8)
-    )
+    first, last = (parametrizations.weight_norm(nn.Linear(8, 8)), parametrizations.spectral_norm(nn.Linear(8, 3)))
+    _, report = trained_and_shipped(nn.Sequential(first, nn.BatchNorm1d(8), nn.ReLU(), last), torch.randn(6, 8))
     assert (report.ops["int8"], report.ops["float"]) == ({"QGemm": 2}, {})
 
 
@@ -78,13 +71,7 @@ def test_lookups(lookup):
 
 
 MODULES = [
-    *(
-        nn.BatchNorm2d(4),
-        nn.LayerNorm(8),
-        nn.GroupNorm(2, 4),
-        nn.InstanceNorm2d(4, affine=True),
-        nn.RMSNorm(8),
-    ),
+    *(nn.BatchNorm2d(4), nn.LayerNorm(8), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4, affine=True), nn.RMSNorm(8)),
     *(nn.ELU(inplace=True), nn.LeakyReLU(0.1, True), nn.ReLU6(), nn.Hardswish(), nn.SiLU(True), nn.GELU()),
     *(nn.Sigmoid(), nn.Hardsigmoid(), nn.Tanh(), nn.Softmax(1), nn.AvgPool2d(2)),
     nn.Upsample(scale_factor=2, mode="bilinear"),
@@ -94,9 +81,7 @@ MODULES = [
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: type(module).__name__)
 def test_modules_on_request(module):
     plain = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(1), module, nn.Conv2d(4, 2, 1))
-    model, _ = trained_and_shipped(
-        plain, images(), qat.QConfigMapping().set_object_type(type(module), STATIC)
-    )
+    model, _ = trained_and_shipped(plain, images(), qat.QConfigMapping().set_object_type(type(module), STATIC))
     (site,) = (site for site in sites(model).values() if site.module == "2")
     assert (site.status, site.output is not None) == ("int8", True)
 
@@ -109,9 +94,7 @@ FUNCTIONS = {
     "bmm": lambda a, b: a.flatten(0, 1).bmm(b.flatten(0, 1)).view_as(a),
     "sigmoid": lambda a, b: a.sigmoid_() * b,
     "scaled_dot_product_attention": lambda a, b: F.scaled_dot_product_attention(a, b, b, is_causal=True),
-    "instance_norm": lambda a, b: (
-        F.instance_norm(a.flatten(2)).view_as(a) + F.instance_norm(b[..., None])[..., 0]
-    ),
+    "instance_norm": lambda a, b: F.instance_norm(a.flatten(2)).view_as(a) + F.instance_norm(b[..., None])[..., 0],
 }
 
 
@@ -179,14 +162,9 @@ class Snake(nn.Module):
 def test_a_registered_module_and_function_are_single_ops():
     qat.register_op(Snake)
     wave = qat.register_op(lambda x: torch.cos(x * 2), fixed_range=(-1, 1))
-    plain = Wired(
-        lambda m, x: m.b(wave(m.snake(m.a(x)))), a=nn.Linear(8, 8), snake=Snake(), b=nn.Linear(8, 2)
-    )
+    plain = Wired(lambda m, x: m.b(wave(m.snake(m.a(x)))), a=nn.Linear(8, 8), snake=Snake(), b=nn.Linear(8, 2))
     model, _ = trained_and_shipped(plain, torch.randn(6, 8))
-    assert [(site.op, site.status) for site in sites(model).values()][1:3] == [
-        ("Snake", "int8"),
-        ("<lambda>", "int8"),
-    ]
+    assert [(site.op, site.status) for site in sites(model).values()][1:3] == [("Snake", "int8"), ("<lambda>", "int8")]
 
 
 def test_an_opaque_module_runs_in_float_and_stays_so_after_a_restore():
@@ -206,9 +184,7 @@ def test_a_model_written_for_the_eager_flow():
         return m.dequant(m.c(m.skip.add_relu(x, m.b(x))))
 
     stubs = {"quant": ao.QuantStub(), "dequant": ao.DeQuantStub(), "skip": nnq.FloatFunctional()}
-    _, report = trained_and_shipped(
-        Wired(forward, **stubs, **{n: nn.Conv2d(3, 3, 1) for n in "abc"}), images()
-    )
+    _, report = trained_and_shipped(Wired(forward, **stubs, **{n: nn.Conv2d(3, 3, 1) for n in "abc"}), images())
     assert report.ops["int8"]["QLinearAdd"] == 1
 
 
@@ -224,13 +200,7 @@ LAYERS = [
     *(nn.ReLU, nn.ReLU6, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.LeakyReLU, nn.Dropout),
 ]
 JOINS = [lambda a, b: a, torch.add, torch.mul, lambda a, b: torch.cat([a[:, :2], b[:, 2:].mT], 1)]
-SCHEMES = [
-    STATIC,
-    STATIC,
-    qat.QConfig.static(per_channel=False, activation_bits=7),
-    qat.QConfig.dynamic(),
-    None,
-]
+SCHEMES = [STATIC, STATIC, qat.QConfig.static(per_channel=False, activation_bits=7), qat.QConfig.dynamic(), None]
 STEPS = st.tuples(*map(st.sampled_from, (LAYERS, JOINS, SCHEMES)), st.integers(0, 9))
 
 

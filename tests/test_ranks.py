@@ -54,9 +54,7 @@ def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
 
 def test_fsdp2_trains_like_ddp_resumes_and_exports():
     _, refusals = on_two_ranks("fsdp2", "tensor_parallel")
-    models = {
-        name: qat.restore(Lit(), f"{name}/last.ckpt").eval() for name in ("reference", "unbroken", "resumed")
-    }
+    models = {name: qat.restore(Lit(), f"{name}/last.ckpt").eval() for name in ("reference", "unbroken", "resumed")}
     assert same_state(models["unbroken"].state_dict(), models["resumed"].state_dict())
     assert relative_error(models["unbroken"](images()), models["reference"](images())) < 0.02
     for name in ("unbroken", "resumed"):

@@ -65,9 +65,7 @@ def checkpointed(how):
 
     torch.manual_seed(0)
     parts = {name: nn.Conv2d(3, 3, 1) for name in ("first", "a", "b", "last")}
-    return calibrated(
-        Wired(forward, **parts, norm=nn.BatchNorm2d(3), norm2=nn.BatchNorm2d(3)), images()
-    ).train()
+    return calibrated(Wired(forward, **parts, norm=nn.BatchNorm2d(3), norm2=nn.BatchNorm2d(3)), images()).train()
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -119,9 +117,9 @@ def test_a_compiled_module_trains_and_exports(whole):
     if not whole:
         module.net.compile(backend="aot_eager")
     fitted = torch.compile(module, backend="aot_eager") if whole else module
-    trainer(
-        Qat(freeze_bn_at=9, freeze_observers_at=9), Int8Export(), callbacks.ModelCheckpoint(".", "last")
-    ).fit(fitted, loader())
+    trainer(Qat(freeze_bn_at=9, freeze_observers_at=9), Int8Export(), callbacks.ModelCheckpoint(".", "last")).fit(
+        fitted, loader()
+    )
     expected = qat.restore(Lit(), "last.ckpt").eval()(images())
     assert relative_error(qat.load("export/model.onnx")(images()), expected) < 0.02
 
@@ -148,9 +146,7 @@ def test_a_step_neither_reads_a_tensor_on_the_host_nor_uploads_one(frozen):
 @pytest.mark.parametrize("use_buffers", [False, True])
 def test_an_averaged_copy_has_ranges_and_scales_that_fit(use_buffers):
     model = qat.prepare(Net(), example_inputs=images())
-    average = swa_utils.AveragedModel(
-        model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8), use_buffers=use_buffers
-    )
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8), use_buffers=use_buffers)
     for seed in range(6):
         average.update_parameters(model)
         step(model, images(seed=seed))
@@ -182,9 +178,7 @@ def test_lightnings_weight_averaging_saves_resumes_and_exports(first):
 def test_stochastic_weight_averaging_measures_bn_and_ranges_anew():
     module, export = Lit(), Int8Export()
     averaging = callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2, annealing_epochs=1)
-    trainer(averaging, Qat(freeze_bn_at=1, freeze_observers_at=2), export, max_epochs=3).fit(
-        module, loader(scale=5)
-    )
+    trainer(averaging, Qat(freeze_bn_at=1, freeze_observers_at=2), export, max_epochs=3).fit(module, loader(scale=5))
     assert module.net.lone.running_var.mean() > 15
     assert export.report.agreement["quantization_error"] < 0.1
 
@@ -212,9 +206,7 @@ def test_a_resumed_run_equals_an_unbroken_one(stop, stateful):
         torch.manual_seed(0)
         schedule = Qat(quantize_at=1, freeze_bn_at=2, freeze_observers_at=2.5, calibration_steps=3)
         data = StatefulDataLoader(loader().dataset, 8) if stateful else loader(shuffle=True)
-        trainer(schedule, qat.Resumable(), *extra, max_epochs=3).fit(
-            module := Noisy(), data, loader(), **options
-        )
+        trainer(schedule, qat.Resumable(), *extra, max_epochs=3).fit(module := Noisy(), data, loader(), **options)
         return snapshot(module)
 
     with pytest.raises(RuntimeError, match="preempted"):

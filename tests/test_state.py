@@ -144,11 +144,7 @@ def test_with_fake_quant_off_it_is_the_float_model(training):
         x = m.drop(m.norm(m.conv(x)).relu())
         return m.last(x * 2 if m.training else x + 1)
 
-    parts = {
-        "conv": nn.Conv2d(3, 4, 1),
-        "norm": nn.BatchNorm2d(4, eps=0.1, momentum=0.5),
-        "drop": nn.Dropout(),
-    }
+    parts = {"conv": nn.Conv2d(3, 4, 1), "norm": nn.BatchNorm2d(4, eps=0.1, momentum=0.5), "drop": nn.Dropout()}
     plain = Wired(forward, **parts, last=nn.Conv2d(4, 2, 1))
     model = qat.set_phase(calibrated(copy.deepcopy(plain), images()), fake_quant=False)
     outputs = []
@@ -173,9 +169,7 @@ def test_a_broken_batch_is_skipped_counted_and_shows_in_the_loss(bad):
 
 def test_a_broken_calibration_batch_does_not_spoil_the_others():
     model = qat.prepare(nn.Linear(2, 2), example_inputs=torch.ones(1, 2))
-    qat.calibrate(
-        model, [torch.tensor([[-1.0, 2.0]]), torch.tensor([[9.0, torch.nan]]), torch.tensor([[0.0, 3.0]])]
-    )
+    qat.calibrate(model, [torch.tensor([[-1.0, 2.0]]), torch.tensor([[9.0, torch.nan]]), torch.tensor([[0.0, 3.0]])])
     assert ranges(model) == {"linear input": (-1, 3)}
 
 

@@ -32,6 +32,4 @@ def records(run_folder):
 
 def history(run_folder):
     rows = (record.history.item for record in records(run_folder) if record.HasField("history"))
-    return [
-        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows
-    ]
+    return [{item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in row} for row in rows]

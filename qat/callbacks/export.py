@@ -87,26 +87,20 @@ class Int8Export(Callback):
     def _export(self, trainer: Trainer, pl_module: LightningModule, final: dict[str, Any] | None) -> Report:
         network, example = self._network(trainer, pl_module)
         replica = self._replica(pl_module)
-        selector = next(
-            (c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None
-        )
+        selector = next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None)
         best = selector.best_model_path if selector and self._training(trainer) else ""
         if best or final:
             weights, _, stored = checkpoints.split(_read(best) if best else final or {})
             replica.load_state_dict(weights, strict=pl_module.strict_loading)
             if not stored:
-                raise ExportError(
-                    f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath."
-                )
+                raise ExportError(f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath.")
             state.load(simulation_of(replica), stored)
             switch_to_int8(replica)
 
         limits, evaluate = dict(self.limits), None
         if trainer.enable_validation:
             source = trainer.fit_loop.epoch_loop.val_loop._data_source
-            data = loaders.each_plain(
-                type(source).dataloader(source), lambda one: loaders.for_evaluation(one, 0, 1)
-            )
+            data = loaders.each_plain(type(source).dataloader(source), lambda one: loaders.for_evaluation(one, 0, 1))
             evaluate = functools.partial(evaluation.validate, loaders=data, like=trainer)
             if selector and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
@@ -121,9 +115,7 @@ class Int8Export(Callback):
         report.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
         report.save(self.directory / "report.json")
         (self.directory / "failed_report.json").unlink(missing_ok=True)
-        tracking.log_report(
-            trainer.loggers, report, [path, self.directory / "report.json"], trainer.global_step
-        )
+        tracking.log_report(trainer.loggers, report, [path, self.directory / "report.json"], trainer.global_step)
         rank_zero_info(f"Wrote and checked {path}.")
         for note in report.notes:
             rank_zero_warn(note)
@@ -132,6 +124,4 @@ class Int8Export(Callback):
 
 def _read(path: str) -> dict[str, Any]:
     """Reads a checkpoint that this very run wrote. A sharded one is a folder."""
-    return (
-        _load_distributed_checkpoint(Path(path)) if Path(path).is_dir() else checkpoints.read_checkpoint(path)
-    )
+    return _load_distributed_checkpoint(Path(path)) if Path(path).is_dir() else checkpoints.read_checkpoint(path)

@@ -13,6 +13,11 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 Batch = tuple[int, Sequence[Any]]
 
 
+def batches_done(trainer: Any) -> int:
+    """In the current epoch, those before a resume included."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.processed
+
+
 def derived_seed(*keys: int) -> int:
     return int(numpy.random.SeedSequence(keys).generate_state(1)[0])
 
@@ -30,10 +35,7 @@ def is_plain(loader: Any) -> bool:
         and not isinstance(loader.dataset, IterableDataset)
         and type(loader.batch_sampler) is BatchSampler
         and hasattr(loader.batch_sampler.sampler, "__len__")
-        and (
-            type(_sampler(loader)) is DistributedSampler
-            or not isinstance(_sampler(loader), DistributedSampler)
-        )
+        and (type(_sampler(loader)) is DistributedSampler or not isinstance(_sampler(loader), DistributedSampler))
     )
 
 

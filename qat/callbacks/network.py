@@ -24,9 +24,7 @@ def choose_network(module: LightningModule, names: Sequence[str]) -> tuple[str, 
         return names[0], ("",)
     if _has_forward(module):
         return "", tuple(names) or ("",)
-    trained = [
-        name for name, child in module.named_children() if any(p.requires_grad for p in child.parameters())
-    ]
+    trained = [name for name, child in module.named_children() if any(p.requires_grad for p in child.parameters())]
     if names or len(trained) != 1:
         raise ConfigError(
             f"{type(module).__name__} has no forward, so it is not clear what to ship. Define forward, or "
@@ -50,8 +48,7 @@ def network_examples(module: LightningModule, network: str, inputs: Any, kwargs:
         return examples
     calls: list[Example] = []
     hook = module.get_submodule(network).register_forward_pre_hook(
-        lambda submodule, args, kwargs: calls.append(Example(args, kwargs).placed_like(submodule)),
-        with_kwargs=True,
+        lambda submodule, args, kwargs: calls.append(Example(args, kwargs).placed_like(submodule)), with_kwargs=True
     )
     with hook, torch.no_grad(), keeping_modes(module), keeping_random_state(module):
         examples[0].placed_like(module)(module.eval())

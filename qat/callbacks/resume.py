@@ -61,9 +61,7 @@ class Resumable(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Lightning's handler starts a broadcast, which can pair up with whatever collective the others are in.
         if trainer.world_size > 1 and threading.current_thread() is threading.main_thread():
-            signal.signal(
-                signal.SIGTERM, lambda *_: setattr(trainer._signal_connector, "received_sigterm", True)
-            )
+            signal.signal(signal.SIGTERM, lambda *_: setattr(trainer._signal_connector, "received_sigterm", True))
 
     def _for_training(self, trainer: Trainer, source: Any) -> Any:
         loader = type(source).dataloader(source)
@@ -77,21 +75,17 @@ class Resumable(Callback):
         self.global_batch = self.global_batch or loader.batch_sampler.batch_size * trainer.world_size
 
         def position() -> tuple[int, int]:
-            return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.processed
+            return trainer.current_epoch, loaders.batches_done(trainer)
 
         return loaders.for_training(
             loader, self.global_batch, trainer.global_rank, trainer.world_size, self.seed, position
         )
 
     def _for_evaluation(self, trainer: Trainer, source: Any) -> Any:
-        rebuild = functools.partial(
-            loaders.for_evaluation, rank=trainer.global_rank, ranks=trainer.world_size
-        )
+        rebuild = functools.partial(loaders.for_evaluation, rank=trainer.global_rank, ranks=trainer.world_size)
         return loaders.each_plain(type(source).dataloader(source), rebuild)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         seed = loaders.derived_seed(self.seed, trainer.current_epoch, batch_idx, trainer.global_rank, 1)
         loaders.seed_host(seed)
         if pl_module.device.type != "cpu":
@@ -104,9 +98,7 @@ class LastCheckpoint(Checkpoint):
     def __init__(self, path: Path, every_n_steps: int) -> None:
         self.path, self.every_n_steps = path, every_n_steps
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step_before = trainer.global_step
 
     def on_train_batch_end(

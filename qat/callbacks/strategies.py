@@ -32,10 +32,7 @@ def require_supported(trainer: Trainer) -> None:
         cause = "it flattens and partitions weights, so scales would not come from whole ones"
     elif not isinstance(strategy, known) or isinstance(strategy, strategies.SingleDeviceXLAStrategy):
         cause = "its ranks would not agree on their ranges"
-    elif (
-        isinstance(strategy, strategies.ModelParallelStrategy)
-        and strategy.device_mesh["tensor_parallel"].size() > 1
-    ):
+    elif isinstance(strategy, strategies.ModelParallelStrategy) and strategy.device_mesh["tensor_parallel"].size() > 1:
         cause = "with tensor_parallel_size above 1, each rank sees only a part of each channel"
     else:
         return

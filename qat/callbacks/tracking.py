@@ -16,9 +16,7 @@ def _wandb(loggers: Sequence[Logger]) -> list[WandbLogger]:
 
 def log_plan(loggers: Sequence[Logger], simulation: Simulation, step: int) -> None:
     for logger in _wandb(loggers):
-        logger.log_table(
-            "qat/plan", list(COLUMNS), data=[list(row) for row in plan_rows(simulation)], step=step
-        )
+        logger.log_table("qat/plan", list(COLUMNS), data=[list(row) for row in plan_rows(simulation)], step=step)
 
 
 def log_report(loggers: Sequence[Logger], report: Report, files: Sequence[Path], step: int) -> None:

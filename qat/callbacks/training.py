@@ -9,7 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from qat.callbacks import companions, strategies
+from qat.callbacks import companions, loaders, strategies
 from qat.callbacks.network import choose_network, network_examples
 from qat.config.mapping import as_mapping
 from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
@@ -44,11 +44,7 @@ class QuantizationAwareTraining(Callback):
         target: str = "x86",
     ) -> None:
         target_named(target)
-        epochs = {
-            "quantize_at": quantize_at,
-            "freeze_bn_at": freeze_bn_at,
-            "freeze_observers_at": freeze_observers_at,
-        }
+        epochs = {"quantize_at": quantize_at, "freeze_bn_at": freeze_bn_at, "freeze_observers_at": freeze_observers_at}
         for name, value in {**epochs, "calibration_steps": calibration_steps}.items():
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise ConfigError(f"{name}={value!r} is not allowed. Use a number from 0 up.")
@@ -120,11 +116,9 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._applied = []  # So that each epoch logs its phase.
-        self._apply_phase(trainer, trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+        self._apply_phase(trainer, loaders.batches_done(trainer))
 
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._apply_phase(trainer, batch_idx)
         self._step_before = trainer.global_step
         # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
@@ -180,25 +174,19 @@ class QuantizationAwareTraining(Callback):
         if self._simulation is not None:
             self.on_train_end(trainer, pl_module)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """Moves our entries out of `state_dict`, so that the unprepared module can load it."""
         prefix = f"{self.network}." if self.network else ""
         if stored := state.take(checkpoint["state_dict"], prefix):
             stored["phases"] = state.phases_tensor(self.simulation)  # An averaged copy's are stale.
             checkpoint[checkpoints.KEY] = {"module": self.network, "state": stored}
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         self.prepare(trainer, pl_module)
         if checkpoints.KEY not in checkpoint:
             return
         average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None
-        state.load(
-            simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"]
-        )
+        state.load(simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"])
 
 
 def _steps_per_epoch(trainer: Trainer) -> float:

@@ -27,9 +27,7 @@ def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -
     config = validated(values)
     for key, commands in _ONLY_FOR.items():
         if command == "train" and key in values:
-            raise ConfigError(
-                f"{key}= is for qat {commands}. To train on, use init_from=FILE or resume=true."
-            )
+            raise ConfigError(f"{key}= is for qat {commands}. To train on, use init_from=FILE or resume=true.")
     sys.path.extend(path for path in import_paths if path not in sys.path)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)

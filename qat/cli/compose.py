@@ -34,9 +34,7 @@ def _on_top_of(base: dict[str, Any], overrides: list[str], groups: set[str]) -> 
     """Makes a stored config the primary one. A group that is chosen anew replaces that section."""
     repeated = [o for o in overrides if key_of(o) in groups and o in base.get("choices", ())]
     fresh = [o for o in overrides if o not in repeated and key_of(o) != "recipe"]
-    sections = {
-        key: value for key, value in base.items() if key not in groups.intersection(map(key_of, fresh))
-    }
+    sections = {key: value for key, value in base.items() if key not in groups.intersection(map(key_of, fresh))}
     ConfigStore.instance().store("stored", {"defaults": ["_self_", "base"], **stored.escaped(sections)})
     return [f"+{o.lstrip('+')}" if key_of(o) in groups else o for o in fresh]
 
@@ -47,18 +45,14 @@ def _job(command: str, import_paths: list[str], choices: list[str], config: Dict
     try:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise ConfigError(
-            f"{error.full_key} has no value. Add {error.full_key}=... to the command."
-        ) from None
+        raise ConfigError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from None
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         values["run_dir"] = HydraConfig.get().runtime.output_dir
     values.setdefault("choices", choices)
     run_command(command, values, import_paths)
 
 
-def run_with_hydra(
-    command: str, overrides: list[str], config_dir: str | None, sweeps: bool, show: bool
-) -> None:
+def run_with_hydra(command: str, overrides: list[str], config_dir: str | None, sweeps: bool, show: bool) -> None:
     groups, flags, import_paths = set(builtin_choices()), [], [str(Path.cwd())]
     try:
         _register_recipes(resources.files("qat.recipes"))

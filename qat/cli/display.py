@@ -31,9 +31,7 @@ class EpochLines(ProgressBar):
 def _cell(value: Any) -> Text:
     """As Text, so that brackets in a user's metric name are not read as markup."""
     if isinstance(value, float):
-        return Text(
-            f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}"
-        )
+        return Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}")
     return Text("" if value is None else str(value))
 
 
@@ -55,14 +53,11 @@ def show_report(report: Report, path: Path | None = None) -> None:
     _show(VARIANTS, report.comparison())
     agreement = report.agreement
     top1 = "" if agreement["top1"] is None else f", same top class on {agreement['top1']:.1%}"
-    print(
-        f"Against the simulation: relative error {agreement['relative_error']:.2g} (limit {agreement['tolerance']:.2g}){top1}"
-    )
+    error, limit = agreement["relative_error"], agreement["tolerance"]
+    print(f"Against the simulation: relative error {error:.2g} (limit {limit:.2g}){top1}")
     for kind in ("int8", "float"):
         print(f"In {kind}: {', '.join(f'{n} {op}' for op, n in report.ops[kind].items()) or 'nothing'}")
     for note in report.notes:
         print(f"Note: {note}")
     if path is not None:
-        print(
-            f"Wrote and checked {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}"
-        )
+        print(f"Wrote and checked {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")

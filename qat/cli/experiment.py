@@ -39,9 +39,7 @@ def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
     settings = inherited | rule.model_dump(include=set(Rule.model_fields), exclude_unset=True)
     scheme = settings.pop("scheme")
     if scheme in ("dynamic", "weight_only"):
-        return getattr(QConfig, scheme)(
-            weight_bits=settings["weight_bits"], per_channel=settings["per_channel"]
-        )
+        return getattr(QConfig, scheme)(weight_bits=settings["weight_bits"], per_channel=settings["per_channel"])
     return {"float": None, "float16": QConfig.float16(), "static": QConfig.static(**settings)}[scheme]
 
 
@@ -52,9 +50,7 @@ def mapping_from(section: QConfigs) -> QConfigMapping:
         for name, rule in rules.items():
             setter(name, _qconfig(rule, section))
     for call in section.calls:
-        mapping.set_module_name_object_type_order(
-            call.module, call.type, call.index, _qconfig(call.qconfig, section)
-        )
+        mapping.set_module_name_object_type_order(call.module, call.type, call.index, _qconfig(call.qconfig, section))
     return mapping
 
 
@@ -78,11 +74,7 @@ def set_up(data: LightningDataModule | None) -> dict[str, Any]:
 def build_experiment(config: Config, facts: dict[str, Any], with_weights: bool) -> Experiment:
     """Without `with_weights` a checkpoint will supply them, so none are downloaded."""
     section = config.model
-    if (
-        not with_weights
-        and section.get("pretrained") is True
-        and section["_target_"].startswith("qat.tasks.")
-    ):
+    if not with_weights and section.get("pretrained") is True and section["_target_"].startswith("qat.tasks."):
         section = {**section, "pretrained": False}
     optimizer = functools.partial(_optimizer, config.optimizer)
     optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
@@ -92,9 +84,7 @@ def build_experiment(config: Config, facts: dict[str, Any], with_weights: bool) 
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
     if config.qconfig.only:
-        raise ConfigError(
-            "qconfig.only is for a LightningModule. Use qconfig.modules.NAME=float to leave parts out."
-        )
+        raise ConfigError("qconfig.only is for a LightningModule. Use qconfig.modules.NAME=float to leave parts out.")
     return Experiment(targets.build("task", config.task, model=model, optimizer=optimizer), ["model"], model)
 
 
@@ -120,9 +110,7 @@ def example_for(experiment: Experiment, data: LightningDataModule | None) -> Exa
 
 def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
     """The metric that picks the best checkpoint, and whether its `max` or `min` is best."""
-    monitor = config.export.monitor or (
-        "val/accuracy" if isinstance(experiment.module, Classification) else None
-    )
+    monitor = config.export.monitor or ("val/accuracy" if isinstance(experiment.module, Classification) else None)
     if monitor is not None and config.export.mode is None and not re.search("acc|loss", monitor):
         raise ConfigError(f"Is a higher {monitor} better? Add export.mode=max or export.mode=min.")
     return monitor, config.export.mode or ("min" if "loss" in (monitor or "") else "max")

@@ -9,10 +9,7 @@ from importlib import resources
 from qat.errors import QatError
 
 COMMANDS = {
-    "train": (
-        "train with QAT, then export and check the int8 model",
-        "qat train recipe=digits trainer.devices=2",
-    ),
+    "train": ("train with QAT, then export and check the int8 model", "qat train recipe=digits trainer.devices=2"),
     "convert": (
         "export and check the int8 model of a checkpoint",
         "qat convert checkpoint=last.ckpt output=model.onnx",
@@ -33,9 +30,7 @@ def builtin_choices() -> dict[str, list[str]]:
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    groups = "\n".join(
-        f"  {group + '=':<11} {', '.join(options)}" for group, options in builtin_choices().items()
-    )
+    groups = "\n".join(f"  {group + '=':<11} {', '.join(options)}" for group, options in builtin_choices().items())
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         prog="qat",
@@ -47,21 +42,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands = {}
     for name, (purpose, example) in COMMANDS.items():
         epilog = f"example:\n  {example}\n\nconfig groups:\n{groups}"
-        command = subparsers.add_parser(
-            name, help=purpose, description=purpose, epilog=epilog, formatter_class=layout
-        )
-        command.add_argument(
-            "overrides", nargs="*", metavar="KEY=VALUE", help="a config group's option, or one value"
-        )
-        command.add_argument(
-            "--config-dir", "-cd", metavar="DIR", help="a folder with your own config groups"
-        )
-        command.add_argument(
-            "--multirun", "-m", action="store_true", help="run once for each value in KEY=A,B"
-        )
-        command.add_argument(
-            "--cfg", "-c", nargs="?", const="job", choices=["job"], help="print the config and stop"
-        )
+        command = subparsers.add_parser(name, help=purpose, description=purpose, epilog=epilog, formatter_class=layout)
+        command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a config group's option, or one value")
+        command.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own config groups")
+        command.add_argument("--multirun", "-m", action="store_true", help="run once for each value in KEY=A,B")
+        command.add_argument("--cfg", "-c", nargs="?", const="job", choices=["job"], help="print the config and stop")
         commands[name] = command
     return parser, commands
 
@@ -85,6 +70,4 @@ def main(argv: list[str] | None = None) -> None:
     with reporting_errors():
         from qat.cli.compose import run_with_hydra
 
-        run_with_hydra(
-            command, arguments.overrides, arguments.config_dir, arguments.multirun, bool(arguments.cfg)
-        )
+        run_with_hydra(command, arguments.overrides, arguments.config_dir, arguments.multirun, bool(arguments.cfg))

@@ -32,10 +32,7 @@ def cluster() -> Cluster | None:
     if _CHILD in env or "TORCHELASTIC_RUN_ID" in env:
         per_node = int(env["LOCAL_WORLD_SIZE"])
         return Cluster(
-            "qat" if _CHILD in env else "torchrun",
-            int(env["RANK"]),
-            per_node,
-            int(env["WORLD_SIZE"]) // per_node,
+            "qat" if _CHILD in env else "torchrun", int(env["RANK"]), per_node, int(env["WORLD_SIZE"]) // per_node
         )
     if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env:
         nodes = int(env.get("SLURM_NNODES", 1))
@@ -59,10 +56,13 @@ def launch(count: int, job: dict[str, Any]) -> int:
     children = []
     for rank in map(str, range(count)):
         env = {**shared, "RANK": rank, "LOCAL_RANK": rank}
-        children.append(
-            subprocess.Popen([sys.executable, "-P", "-m", "qat.cli.rank"], stdin=subprocess.PIPE, env=env)
-        )
-    previous = signal.signal(signal.SIGTERM, lambda *_: [child.terminate() for child in children])
+        children.append(subprocess.Popen([sys.executable, "-P", "-m", "qat.cli.rank"], stdin=subprocess.PIPE, env=env))
+
+    def pass_on(*_: Any) -> None:
+        for child in children:
+            child.terminate()
+
+    previous = signal.signal(signal.SIGTERM, pass_on)
     try:
         for child in children:
             assert child.stdin is not None

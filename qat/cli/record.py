@@ -16,9 +16,7 @@ from qat.errors import ConfigError, nearest
 class RunRecord(Callback):
     """Writes the config, and puts into each checkpoint what `qat convert` needs to rebuild the model."""
 
-    def __init__(
-        self, config: dict[str, Any], folder: Path, facts: dict[str, Any], example: Example | None
-    ) -> None:
+    def __init__(self, config: dict[str, Any], folder: Path, facts: dict[str, Any], example: Example | None) -> None:
         self.config, self.folder = config, folder
         self.run_id = (folder / run_folder.ID_FILE).read_text()
         # Only the example's shapes are kept: a checkpoint should carry no training data.
@@ -37,9 +35,7 @@ class RunRecord(Callback):
         for logger in trainer.loggers:
             logger.log_hyperparams(self.config)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint[stored.CHECKPOINT_KEY] = self.entry
 
 

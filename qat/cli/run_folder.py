@@ -39,16 +39,12 @@ def _new_folder() -> Path:
 def _require_free(folder: Path, resume: bool | str) -> None:
     is_run = (folder / ID_FILE).exists()
     if resume is True and not is_run:
-        raise ConfigError(
-            f"There is no run to resume in {folder}. Check run_dir, or use resume=auto to start one."
-        )
+        raise ConfigError(f"There is no run to resume in {folder}. Check run_dir, or use resume=auto to start one.")
     results = [*folder.glob("checkpoints/*.ckpt"), *folder.glob("export/*.onnx")]
     if not is_run and (results or (folder / CONFIG_FILE).exists()):
         raise ConfigError(f"{folder} holds files that a run would overwrite. Choose another run_dir.")
     if results and not resume:
-        raise ConfigError(
-            f"{folder} holds another run. Add resume=true to carry it on, or choose another run_dir."
-        )
+        raise ConfigError(f"{folder} holds another run. Add resume=true to carry it on, or choose another run_dir.")
 
 
 @contextmanager

@@ -3,15 +3,7 @@
 from typing import Annotated, Any, Literal, get_args
 
 import pydantic
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from qat.cli.overrides import NAME_GUARD
 from qat.errors import ConfigError, nearest
@@ -70,9 +62,7 @@ class QConfigs(Rule):
     modules: Rules = {}
     calls: list[CallRule] = []
     #: The submodules to quantize, if not the whole model.
-    only: Annotated[
-        list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
-    ] = []
+    only: Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)] = []
 
     @property
     def quantizes(self) -> bool:

@@ -33,9 +33,7 @@ def escaped(value: Any) -> Any:
         return {key: escaped(item) for key, item in value.items()}
     if isinstance(value, list):
         return [escaped(item) for item in value]
-    return (
-        re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value) if isinstance(value, str) else value
-    )
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value) if isinstance(value, str) else value
 
 
 def _targets(value: Any) -> Iterator[str]:
@@ -91,11 +89,7 @@ def _from_checkpoint(path: Path, overrides: list[str]) -> dict[str, Any] | None:
             )
         return None
     _require_trust(run["config"], overrides, path)
-    kept = {
-        name: run["config"][name]
-        for name in (*_BUILT, "qconfig", "export", "choices")
-        if name in run["config"]
-    }
+    kept = {name: run["config"][name] for name in (*_BUILT, "qconfig", "export", "choices") if name in run["config"]}
     return {**kept, "checkpoint": str(path)}
 
 
@@ -104,13 +98,9 @@ def starting_point(command: str, overrides: list[str], sweeps: bool) -> dict[str
     run_dir, checkpoint = value_of(overrides, "run_dir"), value_of(overrides, "checkpoint")
     if command != "train":
         if checkpoint is not None or run_dir is not None:
-            return _from_checkpoint(
-                Path(checkpoint) if checkpoint else checkpoint_of(Path(run_dir or "")), overrides
-            )
+            return _from_checkpoint(Path(checkpoint) if checkpoint else checkpoint_of(Path(run_dir or "")), overrides)
         if command != "plan":
-            raise ConfigError(
-                f"qat {command} needs a model. Add checkpoint=FILE, or run_dir=FOLDER for its best one."
-            )
+            raise ConfigError(f"qat {command} needs a model. Add checkpoint=FILE, or run_dir=FOLDER for its best one.")
         return None
     resume = (value_of(overrides, "resume") or "false").lower()
     if resume != "false" and run_dir is None:

@@ -53,9 +53,7 @@ def check_arguments(name: str, target: Callable[..., Any], arguments: dict[str, 
                 expected = annotation.__name__ if typing.get_origin(annotation) is None else annotation
                 raise ConfigError(f"{name}.{key}={value!r} is not allowed. It must be {expected}.")
         elif not takes_any and not key.startswith("_"):
-            raise ConfigError(
-                f"{name}.{key} is not a setting of {target.__name__}. {nearest(key, parameters)}"
-            )
+            raise ConfigError(f"{name}.{key} is not a setting of {target.__name__}. {nearest(key, parameters)}")
 
 
 def build(name: str, section: dict[str, Any], offered: dict[str, Any] | None = None, **given: Any) -> Any:
@@ -63,15 +61,11 @@ def build(name: str, section: dict[str, Any], offered: dict[str, Any] | None = N
     target = locate(name, section)
     check_arguments(name, target, section)
     parameters = inspect.signature(target).parameters
-    given |= {
-        key: value for key, value in (offered or {}).items() if key in parameters and key not in section
-    }
+    given |= {key: value for key, value in (offered or {}).items() if key in parameters and key not in section}
     try:
         # Objects are passed after Hydra is done, which would copy them.
         return hydra.utils.instantiate(escaped(section), _convert_="all", _partial_=True)(**given)
     except QatError:
         raise
     except (InstantiationException, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"{name} cannot be built ({first_line(error)}). Check the settings under {name}."
-        ) from None
+        raise ConfigError(f"{name} cannot be built ({first_line(error)}). Check the settings under {name}.") from None

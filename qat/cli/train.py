@@ -31,9 +31,7 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
     trainer.check_settings(config.trainer)
     cluster, count = ranks.cluster(), trainer.local_ranks(config.trainer)
     if cluster is None and config.trainer.get("num_nodes", 1) > 1:
-        raise ConfigError(
-            "Several nodes need a launcher. Start each with NNODES=N ./launch.sh, torchrun or srun."
-        )
+        raise ConfigError("Several nodes need a launcher. Start each with NNODES=N ./launch.sh, torchrun or srun.")
     with ExitStack() as held:
 
         def claim() -> Path:
@@ -47,9 +45,7 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
             environment = trainer.cluster_environment(cluster)
             os.environ.update(MASTER_ADDR=environment.main_address, MASTER_PORT=str(environment.main_port))
             # Kept until the end: under SLURM, rank 0 serves this store.
-            store = next(
-                torch.distributed.rendezvous("env://", cluster.rank, cluster.per_node * cluster.nodes)
-            )[0]
+            store = next(torch.distributed.rendezvous("env://", cluster.rank, cluster.per_node * cluster.nodes))[0]
             folder = run_folder.agree(store, cluster.rank, claim)
         values = {**values, "run_dir": str(folder)}
         if cluster is None and count > 1:
@@ -66,9 +62,7 @@ def _quantization(config: Config, modules: list[str], example: Example | None) -
     schedule = config.schedule.model_dump(exclude={"events", "float_share"})
     epochs = config.trainer.get("max_epochs") or 0
     if schedule["quantize_at"] is None and config.schedule.float_share and not config.init_from:
-        given = [
-            at - 1 for at in (schedule["freeze_bn_at"], schedule["freeze_observers_at"]) if at is not None
-        ]
+        given = [at - 1 for at in (schedule["freeze_bn_at"], schedule["freeze_observers_at"]) if at is not None]
         limited = config.trainer.get("max_steps", -1) != -1
         schedule["quantize_at"] = (
             0 if limited else max(min([math.floor(config.schedule.float_share * epochs), *given]), 0)
@@ -88,9 +82,7 @@ def _load_weights(config: Config, built: experiment.Experiment, resumed: Path | 
         # Lightning loads it, and would answer a damaged or foreign one with a traceback.
         checkpoints.require_fit(built.module, checkpoints.split(checkpoints.read_checkpoint(resumed))[0])
     elif config.init_from:
-        checkpoints.load_weights(
-            built.model, checkpoints.split(checkpoints.read_checkpoint(config.init_from))[0]
-        )
+        checkpoints.load_weights(built.model, checkpoints.split(checkpoints.read_checkpoint(config.init_from))[0])
 
 
 def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cluster | None) -> None:
@@ -118,9 +110,7 @@ def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cl
         LastCheckpoint(last, config.checkpoint_every_n_steps),
     ]
     loggers = trainer.build_loggers(config.logger, folder, record.run_id)
-    lightning = trainer.build_trainer(
-        config.trainer, cluster, callbacks, logger=loggers, default_root_dir=folder
-    )
+    lightning = trainer.build_trainer(config.trainer, cluster, callbacks, logger=loggers, default_root_dir=folder)
     status = 1
     try:
         lightning.fit(built.module, datamodule=data, ckpt_path=resumed, weights_only=True)
@@ -139,7 +129,5 @@ def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cl
     if lightning.is_global_zero and export.report is not None:
         display.show_report(export.report, folder / "export" / "model.onnx")
     elif lightning.is_global_zero:
-        display.show_metrics(
-            {"last epoch": {name: float(value) for name, value in lightning.callback_metrics.items()}}
-        )
+        display.show_metrics({"last epoch": {name: float(value) for name, value in lightning.callback_metrics.items()}})
         print(f"Checkpoints: {last.parent}")

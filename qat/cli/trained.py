@@ -37,9 +37,7 @@ class _Trained:
 
     def evaluator(self) -> Any:
         source = self.data or self.built.module
-        if not (
-            is_overridden("val_dataloader", source) and is_overridden("validation_step", self.built.module)
-        ):
+        if not (is_overridden("val_dataloader", source) and is_overridden("validation_step", self.built.module)):
             return None
         return functools.partial(evaluation.validate, loaders=source.val_dataloader())
 
@@ -70,9 +68,7 @@ def _open(config: Config, needs_data: bool) -> _Trained:
 def _export(config: Config, trained: _Trained, path: Path) -> Report:
     limits = Limits(**experiment.export_limits(config, trained.built))
     try:
-        return export_replica(
-            trained.built.module, trained.network, path, trained.example, limits, trained.evaluator()
-        )
+        return export_replica(trained.built.module, trained.network, path, trained.example, limits, trained.evaluator())
     except FailedCheck as error:
         display.show_report(error.report)
         raise
@@ -124,12 +120,6 @@ def plan(config: Config) -> None:
     mapping = experiment.mapping_from(config.qconfig)
     print(
         describe(
-            prepare(
-                built.module.get_submodule(name),
-                mapping,
-                examples,
-                target=config.qconfig.target,
-                modules=parts,
-            )
+            prepare(built.module.get_submodule(name), mapping, examples, target=config.qconfig.target, modules=parts)
         )
     )

@@ -44,9 +44,7 @@ def local_ranks(settings: dict[str, Any]) -> int:
     if devices in ("auto", -1):
         return max(torch.cuda.device_count(), 1) if settings.get("accelerator") != "cpu" else 1
     if not isinstance(devices, int) or devices < 1:
-        raise ConfigError(
-            f"trainer.devices={devices!r} is not allowed. Use a count from 1, a list of GPUs, or auto."
-        )
+        raise ConfigError(f"trainer.devices={devices!r} is not allowed. Use a count from 1, a list of GPUs, or auto.")
     return devices
 
 
@@ -72,9 +70,7 @@ def _strategy(name: Any, ranks: int) -> Any:
     return DDPStrategy(find_unused_parameters=not name.endswith("_false"))
 
 
-def build_trainer(
-    settings: dict[str, Any], cluster: Cluster | None, callbacks: list[Any], **own: Any
-) -> Trainer:
+def build_trainer(settings: dict[str, Any], cluster: Cluster | None, callbacks: list[Any], **own: Any) -> Trainer:
     settings = dict(settings)
     ranks = cluster.per_node * cluster.nodes if cluster else 1
     if cluster is not None and not isinstance(settings.get("devices"), list):
@@ -83,17 +79,14 @@ def build_trainer(
     settings["strategy"] = _strategy(settings.get("strategy", "auto"), ranks)
     extra = settings.pop("callbacks", None) or []
     extra = [
-        targets.build("trainer.callbacks", each)
-        for each in (extra.values() if isinstance(extra, dict) else extra)
+        targets.build("trainer.callbacks", each) for each in (extra.values() if isinstance(extra, dict) else extra)
     ]
     if settings.get("enable_progress_bar", True):
         extra.append(RichProgressBar() if sys.stdout.isatty() else EpochLines())
     # Lightning announces its devices and advertises its services at this level.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     try:
-        return Trainer(
-            **{**settings, **own}, callbacks=[*extra, *callbacks], plugins=[cluster_environment(cluster)]
-        )
+        return Trainer(**{**settings, **own}, callbacks=[*extra, *callbacks], plugins=[cluster_environment(cluster)])
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise ConfigError(
             f"The trainer cannot be built ({first_line(error)}). Check the settings under trainer."

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
+from torch import nn
+
 from qat.config.qconfig import QConfig
 from qat.config.torch_ao import translate_qconfig
 from qat.errors import ConfigError
@@ -72,7 +74,9 @@ def as_mapping(mapping: Any) -> QConfigMapping:
     ours = QConfigMapping().set_global(mapping.global_qconfig)
     ours.optional_types = set(get_default_qat_qconfig_mapping().object_type_qconfigs)
     for object_type, qconfig in mapping.object_type_qconfigs.items():
-        ours.set_object_type(object_type, qconfig)
+        # torch's presets give PReLU a histogram observer. It runs in float here, so that decides nothing.
+        if object_type is not nn.PReLU:
+            ours.set_object_type(object_type, qconfig)
     for pattern, qconfig in mapping.module_name_regex_qconfigs.items():
         ours.set_module_name_regex(pattern, qconfig)
     for name, qconfig in mapping.module_name_qconfigs.items():

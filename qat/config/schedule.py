@@ -135,9 +135,7 @@ class Schedule:
         start = next((event for event in events if event.fake_quant), None)
         if start is None or not self.length.includes(start):
             cause = f"it starts at {start.when}, after the run's end" if start else "no event sets fake_quant"
-            raise ConfigError(
-                f"The schedule never quantizes {label}: {cause}. Lower quantize_at, or train for longer."
-            )
+            raise ConfigError(f"The schedule never quantizes {label}: {cause}. Lower quantize_at, or train for longer.")
         at = self.length.position(start)
         before = [e for e in events if e.observe is not None and self.length.position(e).step < at.step]
         stopped_unseen = before and not any(event.observe for event in before)

@@ -99,9 +99,7 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
 
     `model` is the module that was trained, or the prepared network inside it.
     """
-    weights, module, stored = split(
-        checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
-    )
+    weights, module, stored = split(checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint))
     if not stored:
         raise CheckpointError(
             "The checkpoint holds no quantization. Load it with load_state_dict, then call qat.prepare."
@@ -116,9 +114,7 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
         raise CheckpointError(f"The checkpoint is from another model: this one has no module {missing[0]!r}.")
     unknown = {s.op for s in plan.sites if s.status == "int8" and s.module not in wholes} - op_names()
     if unknown:
-        raise CheckpointError(
-            f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first."
-        )
+        raise CheckpointError(f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first.")
     for simulation in simulations_in(model).values():
         simulation.detach()
     model.load_state_dict(_under(weights, prefix))

@@ -29,7 +29,7 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         skips = f" ({skipped[quantizer.name]} updates skipped)" if quantizer.name in skipped else ""
         return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{skips}"
 
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for site in simulation.plan.sites:
         ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
         ranges += [] if site.output is None else [shown("out", site.output)]

@@ -17,12 +17,7 @@ MASK_LEVEL = -9000.0
 
 
 def inspect_site(
-    node: Node,
-    function: Callable[..., Any],
-    arguments: Arguments,
-    origins: Origins,
-    module: nn.Module,
-    in_eval: bool,
+    node: Node, function: Callable[..., Any], arguments: Arguments, origins: Origins, module: nn.Module, in_eval: bool
 ) -> None:
     role = arguments.op.role
     if role == "weighted" and (in_eval or not node.in_eval):

@@ -1,6 +1,6 @@
 """Simulates a weighted op: folds batch norm, and puts the weight and the bias on their grids."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from qat.engine.plan import Fold, Layer
 from qat.numerics import weights
 from qat.numerics.activations import fake_quantize_dynamically
 from qat.numerics.batch_norm import as_affine
-from qat.numerics.grid import MIN_WEIGHT_SCALE
+from qat.numerics.grid import MIN_SCALE
 
 
 class Operands(NamedTuple):
@@ -23,7 +23,7 @@ class Operands(NamedTuple):
 
 
 def batch_norm_affine(fold: Fold, module: nn.Module) -> tuple[Tensor, Tensor]:
-    tensors = [None if name is None else getattr(module, name) for name in fold.tensors]
+    tensors: list[Any] = [None if name is None else getattr(module, name) for name in fold.tensors]
     # A sharded batch norm gathers its parameters only once it runs, which is after the layer.
     mean, variance, gamma, beta = (t.full_tensor() if hasattr(t, "full_tensor") else t for t in tensors)
     return as_affine(mean, variance, gamma, beta, fold.eps)
@@ -60,15 +60,13 @@ def resolve(
     if observed is not None:
         low, high, seen = observed
         kept = torch.maximum(-low, high)
-        peaks = torch.where(
-            seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks
-        )
+        peaks = torch.where(seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks)
     if layer.fold is not None and not folds:
         # The batch norm runs after us, so the bias is not yet the one that is exported.
         scale = weights.weight_scale(peaks, layer.spec, None, None)
         if magnitude is not None:
             # The folded grid, seen from before the fold. The cap keeps a channel with gamma near 0 learning.
-            scale = torch.minimum(scale / magnitude, own_peaks).clamp(min=MIN_WEIGHT_SCALE)
+            scale = torch.minimum(scale / magnitude, own_peaks).clamp(min=MIN_SCALE)
         return Operands(weight, bias, scale)
     scale = weights.weight_scale(peaks, layer.spec, bias, input_scale)
     return Operands(weight, bias, scale, None if input_scale is None else scale * input_scale)

@@ -63,11 +63,12 @@ class Arguments:
 
     def slots(self) -> list[tuple[Any, Any]]:
         """Where each float activation sits, as (container, key). Integer and boolean tensors are left out."""
+        places: list[tuple[Any, Any]]
         if self.op.operands is None:
             places = [(self.args, i) for i in range(len(self.args))] + [(self.kwargs, k) for k in self.kwargs]
         else:
             places = [self._place(name) for name in self.op.operands if self.get(name) is not None]
-        slots = []
+        slots: list[tuple[Any, Any]] = []
         for holder, key in places:
             if type(holder[key]) in (list, tuple) and any(isinstance(x, Tensor) for x in holder[key]):
                 items = holder[key] = list(holder[key])

@@ -28,9 +28,7 @@ class Placement:
             elif head.op.automatic:
                 self.static.add(head)
                 self.optional.append(group)
-        self._consumers = {
-            node: flow.consumers(node) for node in flow.graph.nodes.values() if self._asks(node)
-        }
+        self._consumers = {node: flow.consumers(node) for node in flow.graph.nodes.values() if self._asks(node)}
         self._drop_isolated()
 
     def _asks(self, node: Node) -> bool:

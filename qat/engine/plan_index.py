@@ -16,7 +16,7 @@ class PlanIndex:
         #: A module that is called directly runs as its first traced call.
         self.entries = {call.module: call.id for call in reversed(plan.calls)}
         wholes: dict[str, Any] = {call.module: call.whole for call in plan.calls if call.whole}
-        self.wholes = {module: Op(*whole, operands=None) for module, whole in wholes.items()}
+        self.wholes = {module: Op(name, role, operands=None) for module, (name, role) in wholes.items()}
         self.lenient = frozenset(plan.lenient)
         self.quantizer_modules = [quantizer.module for quantizer in plan.quantizers]
 

@@ -49,7 +49,7 @@ class Planner:
             roots,
             tuple(sites.get(node) or self._plain_site(node) for node in listed),
             tuple(self.quantizers),
-            tuple(Call(c.id, c.module, c.whole and (c.whole.name, c.whole.role)) for c in calls),
+            tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None) for c in calls),
             tuple((*key, step) for key, step in self.graph.flow.edges.items()),
             tuple(sorted(self.graph.flow.unrolled)),
             self._lenient_modules(list(sites)),
@@ -83,10 +83,7 @@ class Planner:
         spec = replace(self._activations(node), fixed_range=None)
         inputs = []
         for slot, values in slots:
-            if (
-                any(producer in self.flow.masked for producer in self.flow.producers(values))
-                and not node.weight
-            ):
+            if any(producer in self.flow.masked for producer in self.flow.producers(values)) and not node.weight:
                 continue
             grid = self._arriving_grid(values)
             too_fine = grid is not None and node.weight and self.quantizers[grid].spec.steps > spec.steps
@@ -111,9 +108,7 @@ class Planner:
             for node in nodes if spec else ():
                 assert spec is not None and node.weight is not None
                 fold = self._fold(self.flow.groups[node])
-                layers[node] = Layer(
-                    name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold
-                )
+                layers[node] = Layer(name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold)
         return layers
 
     def _scheme(self, node: Node) -> Any:
@@ -148,9 +143,7 @@ class Planner:
 
     def _site(self, node: Node, status: Status, note: str = "", **more: Any) -> Site:
         rule, output = self.choices[node.id].rule, self.outputs.get(node)
-        return Site(
-            node.id, self.names[node], node.module, node.name, status, rule, note, output=output, **more
-        )
+        return Site(node.id, self.names[node], node.module, node.name, status, rule, note, output=output, **more)
 
     def _group_sites(self, group: Group, layers: dict[Node, Layer]) -> dict[Node, Site]:
         head, layer = group.head, layers.get(group.head)
@@ -160,9 +153,7 @@ class Planner:
             site = self._site(head, layer.scheme, layer=layer)  # type: ignore[arg-type]
         else:
             return {}
-        fused = [
-            node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node
-        ]
+        fused = [node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node]
         return {head: site, **{node: self._site(node, "fused", f"into {site.name}") for node in fused}}
 
     def _plain_site(self, node: Node) -> Site:
@@ -173,9 +164,7 @@ class Planner:
     def _lenient_modules(self, quantized: list[Node]) -> tuple[str, ...]:
         """Modules that the mapping leaves in float, and traced ones with no weight and nothing quantized."""
         busy = {name for node in quantized for name in lineage(node.module)}
-        busy |= {
-            name for path, module in self.modules.items() if module._parameters for name in lineage(path)
-        }
+        busy |= {name for path, module in self.modules.items() if module._parameters for name in lineage(path)}
         idle = {call.module for call in self.graph.calls.values()} - busy
         return tuple(name for name in self.modules if name in idle or not self.rules.for_module(name).qconfig)
 

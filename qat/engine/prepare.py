@@ -47,9 +47,7 @@ def _require_preparable(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"prepare takes a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
-        raise ConfigError(
-            "A TorchScript module hides its ops. Prepare the Python model that it was made from."
-        )
+        raise ConfigError("A TorchScript module hides its ops. Prepare the Python model that it was made from.")
     if any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise ConfigError("nn.DataParallel loses what its replicas observe. Use DistributedDataParallel.")
 
@@ -79,9 +77,7 @@ def prepare(
     for name, module in chosen.items():
         scope = vars(module).get("forward")
         if isinstance(scope, Scope) and scope.owner is not earlier:
-            raise ConfigError(
-                f"The module {name!r} is part of another prepared model. Prepare one of the two."
-            )
+            raise ConfigError(f"The module {name!r} is part of another prepared model. Prepare one of the two.")
 
     stored = state.save(earlier) if earlier else None
     if earlier:
@@ -89,12 +85,8 @@ def prepare(
     plan = earlier.plan if earlier else None
     try:
         graph = trace(root, chosen, examples)
-        if idle := [
-            name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())
-        ]:
-            raise ConfigError(
-                f"The model's forward never calls {idle[0]!r}. Give an example that reaches it."
-            )
+        if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
+            raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
         plan = Planner(graph, chosen, mapping, target).plan(tuple(modules))
     finally:
         if plan is not None:
@@ -105,9 +97,7 @@ def prepare(
 
 
 def _same_numbers(plan: Plan, other: Plan) -> bool:
-    return plan.roots == other.roots and list(plan.quantization().items()) == list(
-        other.quantization().items()
-    )
+    return plan.roots == other.roots and list(plan.quantization().items()) == list(other.quantization().items())
 
 
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:

@@ -71,17 +71,13 @@ class Rules:
             if _op_name(kind) not in ops and not any(_is_a(m, kind) for m in self.modules.values()):
                 known = ops | {type(module).__name__ for module in self.modules.values()}
                 name = _type_name(kind)
-                raise ConfigError(
-                    f"The qconfig rule for type {name!r} matches nothing. {nearest(name, known)}"
-                )
+                raise ConfigError(f"The qconfig rule for type {name!r} matches nothing. {nearest(name, known)}")
 
     def _place_order_rule(self, name: str, kind: ObjectType, index: int, qconfig: QConfig | None) -> None:
         choice = Choice(qconfig, f"order {name!r}, {_type_name(kind)}, {index}", specific=True)
         children = [c for c in self.graph.calls.values() if c.module and parent(c.module) == name]
         calls = [call.id for call in children if _is_a(self.modules[call.module], kind)]
-        ops = [
-            n for n in self.graph.nodes.values() if n.call and n.module == name and n.name == _op_name(kind)
-        ]
+        ops = [n for n in self.graph.nodes.values() if n.call and n.module == name and n.name == _op_name(kind)]
         self.call_rules.update(dict.fromkeys(calls[index : index + 1] if index >= 0 else (), choice))
         self.op_rules.update({node.id: choice for node in ops if node.index == index})
         count = max([len(calls), *Counter(node.call.id for node in ops if node.call).values()])
@@ -104,9 +100,7 @@ class Rules:
     def _by_type(self, module: str) -> Choice | None:
         for name in lineage(module):
             instance = self.modules.get(name)
-            kinds = [
-                kind for kind in self.mapping.object_types if instance is not None and _is_a(instance, kind)
-            ]
+            kinds = [kind for kind in self.mapping.object_types if instance is not None and _is_a(instance, kind)]
             if instance is not None and kinds:
                 classes = [cls.__name__ for cls in type(instance).__mro__]
                 kind = min(kinds, key=lambda kind: classes.index(_type_name(kind)))

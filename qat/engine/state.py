@@ -52,9 +52,7 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
             )
         return TypeAdapter(Plan).validate_python(document)
     except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(
-            f"The checkpoint's plan is damaged ({first_line(error)}). Use another."
-        ) from error
+        raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
 
 
 def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
@@ -66,12 +64,8 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
             "with, or load it with qat.restore, which takes them from the checkpoint."
         )
-    if stored["ranges"].shape != simulation.ranges.state.shape or len(stored["phases"]) != len(
-        simulation.phases
-    ):
-        raise CheckpointError(
-            "The checkpoint is from a model with other modules. Build the model that it is from."
-        )
+    if stored["ranges"].shape != simulation.ranges.state.shape or len(stored["phases"]) != len(simulation.phases):
+        raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
     with torch.no_grad():
         simulation.ranges.state.copy_(stored["ranges"])
     simulation.ranges.discard()

@@ -128,6 +128,8 @@ class Tracer(Walker):
         assert self.frame is not None
         name = op.name if op else getattr(function, "__name__", str(function))
         tensors = tensors_in((args, kwargs))
+        if not tensors and op is not None and op.operands is None:
+            tensors = list(self.frame.scope.module.parameters())  # A parametrization reads only these.
         if name in _READS or name.endswith("_like") or name.startswith("new_"):
             tensors = tensors[: _READS.get(name, 0)]
         keeps = op is not None and op.role == "keeps_range"

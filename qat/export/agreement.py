@@ -19,9 +19,7 @@ LARGEST_TOLERANCE = 0.5
 def _difference(a: Tensor, b: Tensor) -> Tensor:
     """Equal infinities and NaNs agree. Integers, such as class indices, differ by one or not at all."""
     same = (a == b) | (a.isnan() & b.isnan())
-    difference = (
-        (a.double() - b.double()) if a.is_floating_point() else torch.ones_like(a, dtype=torch.double)
-    )
+    difference = (a.double() - b.double()) if a.is_floating_point() else torch.ones_like(a, dtype=torch.double)
     return torch.where(same, 0, difference).nan_to_num(math.inf, math.inf, math.inf)
 
 
@@ -52,11 +50,7 @@ class Agreement:
                 sums.error = math.inf
                 continue
             error = _difference(got, expected)
-            size = (
-                expected.double().nan_to_num(0, 0, 0)
-                if expected.is_floating_point()
-                else torch.ones_like(error)
-            )
+            size = expected.double().nan_to_num(0, 0, 0) if expected.is_floating_point() else torch.ones_like(error)
             self.values += error.numel()
             sums.signal += float(size.square().sum())
             sums.error += float(error.square().sum())

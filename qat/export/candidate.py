@@ -28,12 +28,7 @@ class Candidate:
     """`network` is on the CPU, in eval mode, with fake-quant on."""
 
     def __init__(
-        self,
-        network: nn.Module,
-        simulation: Simulation,
-        example: Example,
-        path: Path,
-        only_batch: bool = False,
+        self, network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
     ) -> None:
         self.network, self.simulation, self.path = network, simulation, path
         self.example = shapes.without_unit_batch(network, example)
@@ -52,19 +47,13 @@ class Candidate:
             free -= failing
 
     def quantizers(self) -> set[int]:
-        return {
-            node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")
-        }
+        return {node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")}
 
     def _write(self, captured: Captured) -> None:
         model = self._described(Int8Lowering(captured, self.simulation).lower())
-        size = sum(
-            value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value
-        )
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         if size > LARGEST_FILE:
-            raise ExportError(
-                f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts."
-            )
+            raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
         ir.save(model, self.path, format="protobuf")
         self.runtime = ExportedModel(self.path)
 
@@ -109,11 +98,7 @@ class Candidate:
         """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
         failing: set[shapes.Dimension] = set()
         for group, example in shapes.other_sizes(self.example, self.captured.free):
-            if (
-                not failing.issuperset(group)
-                and shapes.runs(self.network, example)
-                and not self._agrees(example)
-            ):
+            if not failing.issuperset(group) and shapes.runs(self.network, example) and not self._agrees(example):
                 failing.update(group)
         # If the file is off at the traced size too, the sizes are not to blame.
         return failing if failing and self._agrees(self.example) else set()

@@ -97,9 +97,7 @@ def _name_dimensions(model: ir.Model, inputs: list[str]) -> None:
             value.shape = ir.Shape([n if isinstance(n, int) else names.get(n, n) for n in value.shape])
 
 
-def capture(
-    network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]
-) -> Captured:
+def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
     """Export fixes those of the `free` dimensions that the model itself fixes."""
     layers: FrozenLayers = {}
     with _running_as(simulation, Freezing, layers):
@@ -124,8 +122,6 @@ def capture(
         ) from error
     assert exported is not None
     shapes = [value.shape or () for value in exported.model.graph.inputs]
-    found = {
-        (i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)
-    }
+    found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
     _name_dimensions(exported.model, signature.inputs)
     return Captured(exported.model, layers, signature, found)

@@ -25,6 +25,7 @@ _FLOAT_PRODUCTS = {
     "FusedGemm",
     "MatMul",
     "FusedMatMul",
+    *("LSTM", "GRU", "RNN"),
 }
 #: Below this many channels, int8 kernels do not fill their vector registers.
 _NARROW = 32
@@ -56,10 +57,7 @@ def count_kernels(path: Path) -> dict[str, dict[str, int]]:
         else:
             runs = gives = "int8" if op.startswith("QLinear") or inputs[0] == "int8" else "float"
         kinds.update(
-            {
-                name: gives if i == 0 or op not in _CONVERSIONS else "shape"
-                for i, name in enumerate(node.output)
-            }
+            {name: gives if i == 0 or op not in _CONVERSIONS else "shape" for i, name in enumerate(node.output)}
         )
         if runs != "shape":
             counts[runs][op] += 1
@@ -85,14 +83,11 @@ def why_slower(plan: Plan, kernels: dict[str, dict[str, int]], latency_ms: dict[
     in_float = {op: n for op, n in kernels["float"].items() if op in _FLOAT_PRODUCTS}
     conversions = sum(kernels["conversions"].values())
     causes = {
-        f"{narrow} of {len(layers)} layers have under {_NARROW} channels, too few to fill int8 kernels": narrow
-        * 2
+        f"{narrow} of {len(layers)} layers have under {_NARROW} channels, too few to fill int8 kernels": narrow * 2
         >= len(layers),
         f"these products run in float: {in_float}": bool(in_float),
         f"float ops between the int8 ones need {conversions} conversions": conversions > 4,
-        "the model is so small that converting its inputs and outputs costs more than int8 saves": latency_ms[
-            "float"
-        ]
+        "the model is so small that converting its inputs and outputs costs more than int8 saves": latency_ms["float"]
         < 0.5,
     }
     named = [cause for cause, holds in causes.items() if holds]

@@ -85,10 +85,7 @@ class Int8Lowering(FloatLowering):
 
     def activation(self, build: Builder, quantizer: int, x: ir.Value | None) -> ir.Value:
         grid = self.grids[quantizer]
-        parameters = (
-            build.constant(grid[SCALE], name="scale"),
-            build.constant(-grid[LOWEST], numpy.uint8, "zero"),
-        )
+        parameters = (build.constant(grid[SCALE], name="scale"), build.constant(-grid[LOWEST], numpy.uint8, "zero"))
         integers = build("QuantizeLinear", x, *parameters)
         if (steps := int(grid[HIGHEST] - grid[LOWEST])) < 255:
             integers = build("Clip", integers, None, build.constant(steps, numpy.uint8))
@@ -145,9 +142,7 @@ class Int8Lowering(FloatLowering):
             table = build.constant(to_float16(frozen.operands.weight), name=frozen.layer.weight)
             return build("Cast", build("Gather", table, ids), to=_FLOAT)
         integers, scale, _ = self._integers(frozen)
-        rows = build(
-            "Cast", build("Gather", build.constant(integers, name=frozen.layer.weight), ids), to=_FLOAT
-        )
+        rows = build("Cast", build("Gather", build.constant(integers, name=frozen.layer.weight), ids), to=_FLOAT)
         return build("Mul", rows, build("Gather", build.constant(scale[:, None], name="scale"), ids))
 
     def linear(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:

@@ -38,9 +38,7 @@ class FailedCheck(ExportError):
 
 def onnx_path(path: str | os.PathLike[str]) -> Path:
     if Path(path).suffix.lower() != ".onnx":
-        raise ConfigError(
-            f"{path} does not end in .onnx. The suffix picks the format, and that is the one there is."
-        )
+        raise ConfigError(f"{path} does not end in .onnx. The suffix picks the format, and that is the one there is.")
     return Path(path)
 
 
@@ -68,9 +66,7 @@ def _stand_in_for_unseen(simulation: Simulation) -> dict[int, str]:
     if not simulation.index.active:
         raise ExportError("The mapping quantizes nothing in this model. qat.describe(model) shows why.")
     unseen = simulation.ranges.assume_unit_range()
-    return {
-        index: quantizer.name for index, quantizer in enumerate(simulation.plan.quantizers) if unseen[index]
-    }
+    return {index: quantizer.name for index, quantizer in enumerate(simulation.plan.quantizers) if unseen[index]}
 
 
 @contextmanager
@@ -78,9 +74,7 @@ def _writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ExportError(
-            f"{path} could not be written ({error}). Make room, or choose another place."
-        ) from error
+        raise ExportError(f"{path} could not be written ({error}). Make room, or choose another place.") from error
 
 
 def rehearse(replica: nn.Module, network: str, example: Example, directory: Path) -> None:
@@ -90,9 +84,7 @@ def rehearse(replica: nn.Module, network: str, example: Example, directory: Path
     with _writing(directory), torch.no_grad(), keeping_random_state(replica):
         directory.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=directory, prefix=".") as folder:
-            Candidate(
-                module, simulation, example.placed_like(module), Path(folder, "model.onnx"), only_batch=True
-            )
+            Candidate(module, simulation, example.placed_like(module), Path(folder, "model.onnx"), only_batch=True)
 
 
 def export_replica(
@@ -102,27 +94,27 @@ def export_replica(
     module, simulation = replica.get_submodule(network), simulation_of(replica)
     example = example.placed_like(module)
     unseen = _stand_in_for_unseen(simulation)
-    with _writing(path), torch.no_grad(), keeping_random_state(replica):
-        with TemporaryDirectory() as folder, replacing(path) as scratch:
-            candidate = Candidate(module, simulation, example, scratch)
-            if missing := [unseen[index] for index in sorted(candidate.quantizers()) if index in unseen]:
-                raise ExportError(
-                    f"{len(missing)} quantizers never saw data: {', '.join(missing[:5])}. Train, or call "
-                    "qat.calibrate, on data that reaches them, with the observers on."
-                )
-            report = _check(candidate, replica, example, limits, evaluate, Path(folder))
-            if report.failures:
-                raise FailedCheck(f"The int8 model failed its check: {'; '.join(report.failures)}.", report)
+    with (
+        _writing(path),
+        torch.no_grad(),
+        keeping_random_state(replica),
+        TemporaryDirectory() as folder,
+        replacing(path) as scratch,
+    ):
+        candidate = Candidate(module, simulation, example, scratch)
+        if missing := [unseen[index] for index in sorted(candidate.quantizers()) if index in unseen]:
+            raise ExportError(
+                f"{len(missing)} quantizers never saw data: {', '.join(missing[:5])}. Train, or call "
+                "qat.calibrate, on data that reaches them, with the observers on."
+            )
+        report = _check(candidate, replica, example, limits, evaluate, Path(folder))
+        if report.failures:
+            raise FailedCheck(f"The int8 model failed its check: {'; '.join(report.failures)}.", report)
     return report
 
 
 def _check(
-    candidate: Candidate,
-    replica: nn.Module,
-    example: Example,
-    limits: Limits,
-    evaluate: Evaluate | None,
-    folder: Path,
+    candidate: Candidate, replica: nn.Module, example: Example, limits: Limits, evaluate: Evaluate | None, folder: Path
 ) -> Report:
     simulation, agreement = candidate.simulation, Agreement(limits.tolerance)
     candidate.compare_around(agreement, example, copies=8)
@@ -139,19 +131,14 @@ def _check(
     baseline.mkdir()
     runtimes = {"float": ExportedModel(candidate.write_float(baseline)), "int8": candidate.runtime}
     latency = kernels.median_ms(
-        {
-            name: functools.partial(run.session.run, None, run.arrays(example))
-            for name, run in runtimes.items()
-        }
+        {name: functools.partial(run.session.run, None, run.arrays(example)) for name, run in runtimes.items()}
     )
     ops = kernels.count_kernels(candidate.path)
     notes = [kernels.why_slower(simulation.plan, ops, latency)] if latency["int8"] > latency["float"] else []
     if (0, 0) not in candidate.captured.free:
         notes.append("The first input's first dimension is fixed: the model's code depends on that size.")
     if serving.used_other_files:
-        notes.append(
-            "The evaluation calls the model in other ways than the example, so it ran exports of those calls."
-        )
+        notes.append("The evaluation calls the model in other ways than the example, so it ran exports of those calls.")
     summary = agreement.summary()
     failures = limits.failures(summary, metrics, max(serving.samples.values(), default=0))
     return Report(
@@ -161,10 +148,7 @@ def _check(
         notes=notes,
         metrics=metrics,
         agreement=summary,
-        size_bytes={
-            "float": sum(f.stat().st_size for f in baseline.iterdir()),
-            "int8": candidate.path.stat().st_size,
-        },
+        size_bytes={"float": sum(f.stat().st_size for f in baseline.iterdir()), "int8": candidate.path.stat().st_size},
         latency_ms=latency,
         ops=ops,
         inputs={entry.name: entry.shape for entry in candidate.runtime.session.get_inputs()},

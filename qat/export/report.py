@@ -47,9 +47,7 @@ class Limits:
             if not (getattr(self, name) or 0) >= 0:
                 raise ConfigError(f"{name}={getattr(self, name)!r} is not allowed. Use a number from 0 up.")
 
-    def failures(
-        self, agreement: dict[str, Any], metrics: dict[str, dict[str, float]], samples: int
-    ) -> list[str]:
+    def failures(self, agreement: dict[str, Any], metrics: dict[str, dict[str, float]], samples: int) -> list[str]:
         found = []
         if not agreement["passed"]:
             found.append(
@@ -59,9 +57,7 @@ class Limits:
         if self.monitor is None or not metrics["int8"]:
             return found
         if self.monitor not in metrics["int8"]:
-            raise ConfigError(
-                f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics['int8'])}"
-            )
+            raise ConfigError(f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics['int8'])}")
         int8 = metrics["int8"][self.monitor]
         for variant, name in (("simulated", "metric_tolerance"), ("float", "max_drop")):
             reference, limit = metrics[variant][self.monitor], getattr(self, name)

@@ -18,9 +18,7 @@ METADATA_KEY = "qat"
 onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
 
 
-def open_session(
-    path: Path, options: onnxruntime.SessionOptions | None = None
-) -> onnxruntime.InferenceSession:
+def open_session(path: Path, options: onnxruntime.SessionOptions | None = None) -> onnxruntime.InferenceSession:
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4

@@ -68,8 +68,6 @@ class Serving:
             self.samples[candidate] = seen + (tensors_in(example)[0].shape or (1,))[0]
             if seen >= COMPARED_SAMPLES:
                 return example(candidate.runtime)
-            return candidate.compare(
-                self.agreement, example, "" if candidate is self.shipped else candidate.path.name
-            )
+            return candidate.compare(self.agreement, example, "" if candidate is self.shipped else candidate.path.name)
         finally:
             self.busy = False

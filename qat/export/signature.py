@@ -73,7 +73,7 @@ def _rebuild(layout: dict[str, Any], tensors: Iterator[Tensor]) -> Any:
     if not dataclasses.is_dataclass(kind):
         return items if kind is dict else Record(items)
     # No constructor runs. Hugging Face's outputs are dicts as well as dataclasses.
-    instance: Any = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)  # type: ignore[arg-type]
+    instance: Any = dict.__new__(kind) if issubclass(kind, dict) else object.__new__(kind)  # type: ignore[arg-type, type-var]
     for field in dataclasses.fields(instance):
         object.__setattr__(instance, field.name, items.get(field.name))
         if isinstance(instance, dict) and field.name in items:

@@ -7,10 +7,10 @@ from torch import Tensor
 #: FLOOR and CEILING are the bounds of a fused ReLU or ReLU6.
 SCALE, LOWEST, HIGHEST, FLOOR, CEILING = range(5)
 
-MIN_ACTIVATION_SCALE = torch.finfo(torch.float32).eps
-MIN_WEIGHT_SCALE = 1e-20
+#: The product of two scales is a bias's scale, and must still be a normal fp32 number.
+MIN_SCALE = 1e-18
 #: A power of two so fine that rounding to it changes nothing: the grid of a range not yet seen.
-PASS_THROUGH_SCALE = 2.0**-50
+PASS_THROUGH_SCALE = 2.0**-70
 #: Half of the int32 range, which leaves the other half to the sum that the bias is added to.
 BIAS_PEAK = 2.0**30
 
@@ -18,7 +18,7 @@ BIAS_PEAK = 2.0**30
 def affine_grid(low: Tensor, high: Tensor, steps: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
     """(scale, lowest, highest) of `steps + 1` integers that span [low, high] and hold 0 exactly."""
     low, high = low.clamp(max=0), high.clamp(min=0)
-    scale = ((high - low) / steps).clamp(min=MIN_ACTIVATION_SCALE)
+    scale = ((high - low) / steps).clamp(min=MIN_SCALE)
     lowest = torch.round(low / scale)
     return scale, lowest, lowest + steps
 

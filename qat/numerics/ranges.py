@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qat.config.qconfig import Activations, Weights
-from qat.numerics.grid import MIN_ACTIVATION_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
+from qat.numerics.grid import MIN_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
 
 #: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
 #: by it removes the pull towards zero from the steps before the range was first set.
@@ -74,7 +74,7 @@ class Ranges:
         low, high, seen = self.bounds(rows)
         *_, symmetric, qmin, qmax, floor, ceiling = self.settings[rows].unbind(1)
         scale, lowest, highest = affine_grid(low, high, qmax - qmin)
-        centred = symmetric_scale(torch.maximum(-low, high), qmax - qmin, MIN_ACTIVATION_SCALE)
+        centred = symmetric_scale(torch.maximum(-low, high), qmax - qmin, MIN_SCALE)
         scale = torch.where(symmetric > 0, centred, scale)
         columns = (
             torch.where(seen, scale, PASS_THROUGH_SCALE),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qat.config.qconfig import Weights
 from qat.numerics.compiled import Kernel, in_memory_order
-from qat.numerics.grid import BIAS_PEAK, MIN_WEIGHT_SCALE, symmetric_scale, to_integers
+from qat.numerics.grid import BIAS_PEAK, MIN_SCALE, symmetric_scale, to_integers
 
 
 def per_row(values: Tensor, weight: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def channel_peaks(weight: Tensor) -> Tensor:
 def weight_scale(peaks: Tensor, spec: Weights, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
     """One scale per channel (all equal if per tensor), raised where the int32 bias would overflow."""
     lowest, highest = spec.integer_range
-    scale = symmetric_scale(peaks, highest - lowest, MIN_WEIGHT_SCALE)
+    scale = symmetric_scale(peaks, highest - lowest, MIN_SCALE)
     if bias is not None and input_scale is not None:
         scale = torch.maximum(scale, bias.detach().float().abs() / (input_scale * BIAS_PEAK))
     return scale if spec.per_channel else scale.amax().expand_as(scale).contiguous()

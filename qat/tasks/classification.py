@@ -67,9 +67,7 @@ class Classification(LightningModule):
         logits, labels = self._logits(batch)
         self.accuracy.update((logits.argmax(dim=1) == labels).float())
         self.loss.update(F.cross_entropy(logits, labels, reduction="none"))
-        self.log_dict(
-            {"val/accuracy": self.accuracy, "val/loss": self.loss}, prog_bar=True, batch_size=len(labels)
-        )
+        self.log_dict({"val/accuracy": self.accuracy, "val/loss": self.loss}, prog_bar=True, batch_size=len(labels))
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])

@@ -58,9 +58,7 @@ class SplitData(LightningDataModule):
     def train_dataloader(self) -> DataLoader[Any]:
         ranks = self.trainer.world_size if self.trainer else 1
         # A last batch of one sample would break BN, but a small data set needs every batch it has.
-        return self._loader(
-            self.train_set, shuffle=True, drop_last=len(self.train_set) >= self.batch_size * ranks
-        )
+        return self._loader(self.train_set, shuffle=True, drop_last=len(self.train_set) >= self.batch_size * ranks)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.val_set)

@@ -15,20 +15,7 @@ from qat.tasks.data import SplitData, held_out
 
 _TRAIN_NAMES = ("train", "training")
 _VAL_NAMES = ("val", "valid", "validation", "test")
-_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".ppm",
-    ".pgm",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-}
+_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"}
 
 
 def _is_litter(name: str) -> bool:
@@ -69,9 +56,7 @@ class _Images(Dataset[tuple[Tensor, int]]):
                     upright = upright.convert("I").point(lambda value: value / 257)
                 return self.transform(upright.convert("RGB")), label
         except (OSError, Image.DecompressionBombError) as error:
-            raise DataError(
-                f"{path} is not a readable image ({first_line(error)}). Remove or replace it."
-            ) from error
+            raise DataError(f"{path} is not a readable image ({first_line(error)}). Remove or replace it.") from error
 
 
 class ImageFolder(SplitData):
@@ -94,17 +79,12 @@ class ImageFolder(SplitData):
     ) -> None:
         super().__init__(batch_size, num_workers)
         if image_size < 1 or not (0 < crop_share <= 1 and 0 < smallest_crop <= 1):
-            raise ConfigError(
-                "data.image_size must be positive, and crop_share and smallest_crop within (0, 1]."
-            )
+            raise ConfigError("data.image_size must be positive, and crop_share and smallest_crop within (0, 1].")
         self.root, self.val_share = Path(root).expanduser(), val_share
         self.image_size, self.resize = image_size, round(image_size / crop_share)
         self.mean, self.std = list(mean), list(std)
         finish = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(self.mean, self.std)]
-        augment = [
-            v2.RandomResizedCrop(image_size, (smallest_crop, 1.0)),
-            v2.RandomHorizontalFlip(0.5 * flip),
-        ]
+        augment = [v2.RandomResizedCrop(image_size, (smallest_crop, 1.0)), v2.RandomHorizontalFlip(0.5 * flip)]
         self.train_transform = v2.Compose([*augment, *finish])
         self.val_transform = v2.Compose([v2.Resize(self.resize), v2.CenterCrop(image_size), *finish])
 
@@ -116,9 +96,7 @@ class ImageFolder(SplitData):
         samples = []
         for name, paths in images.items():
             if (label := labels.get(name, labels.get(name.casefold()))) is None:
-                raise DataError(
-                    f"The validation class {name!r} has no training images. {nearest(name, self.classes)}"
-                )
+                raise DataError(f"The validation class {name!r} has no training images. {nearest(name, self.classes)}")
             samples += [(path, label) for path in paths]
         return samples
 
@@ -140,9 +118,7 @@ class ImageFolder(SplitData):
         if val_folder is not None:
             val = self._samples(_images_by_class(val_folder))
         else:
-            train, val = (
-                [train[i] for i in part] for part in held_out([label for _, label in train], self.val_share)
-            )
+            train, val = ([train[i] for i in part] for part in held_out([label for _, label in train], self.val_share))
         self.train_set, self.val_set = _Images(train, self.train_transform), _Images(val, self.val_transform)
 
     def preprocessing(self) -> dict[str, Any]:

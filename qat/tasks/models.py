@@ -18,9 +18,7 @@ class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.first, self.second = _conv(inputs, outputs, stride), _conv(outputs, outputs)
-        self.skip = (
-            nn.Identity() if (inputs, stride) == (outputs, 1) else _conv(inputs, outputs, stride, kernel=1)
-        )
+        self.skip = nn.Identity() if (inputs, stride) == (outputs, 1) else _conv(inputs, outputs, stride, kernel=1)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.relu(self.second(torch.relu(self.first(x))) + self.skip(x))
@@ -30,12 +28,7 @@ class SmallResNet(nn.Module):
     """Each block after the first halves the image and doubles the channels."""
 
     def __init__(
-        self,
-        num_classes: int = 10,
-        in_channels: int = 1,
-        width: int = 32,
-        depth: int = 2,
-        dropout: float = 0.0,
+        self, num_classes: int = 10, in_channels: int = 1, width: int = 32, depth: int = 2, dropout: float = 0.0
     ) -> None:
         super().__init__()
         if min(num_classes, in_channels, width, depth) < 1:
@@ -77,9 +70,7 @@ def torchvision_model(name: str, num_classes: int, pretrained: bool = True) -> n
         raise _download_failed(name, error) from error
     # The classifier starts afresh if it is for another number of classes.
     own = model.state_dict()
-    model.load_state_dict(
-        {key: value for key, value in weights.items() if own[key].shape == value.shape}, strict=False
-    )
+    model.load_state_dict({key: value for key, value in weights.items() if own[key].shape == value.shape}, strict=False)
     return model
 
 

@@ -29,9 +29,7 @@ class Digits(SplitData):
         images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
         labels = torch.tensor(digits.target)
         self.classes = [str(name) for name in digits.target_names]
-        self.train_set, self.val_set = (
-            TensorDataset(images[i], labels[i]) for i in held_out(labels.tolist(), 0.25)
-        )
+        self.train_set, self.val_set = (TensorDataset(images[i], labels[i]) for i in held_out(labels.tolist(), 0.25))
 
     def preprocessing(self) -> dict[str, Any]:
         return {"divide_by": 16}
@@ -69,22 +67,15 @@ class FashionMNIST(SplitData):
     """Reads the four IDX files, gzipped or not, from `root`. If they are not there, torchvision downloads them."""
 
     in_channels = 1
-    _FILES = tuple(
-        f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")
-    )
+    _FILES = tuple(f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
 
-    def __init__(
-        self, root: str = "data", download: bool = True, batch_size: int = 128, num_workers: int = 0
-    ) -> None:
+    def __init__(self, root: str = "data", download: bool = True, batch_size: int = 128, num_workers: int = 0) -> None:
         super().__init__(batch_size, num_workers)
         self.root, self.download = Path(root).expanduser(), download
 
     def _find(self) -> list[Path]:
         folders = (self.root, self.root / "raw", self.root / "FashionMNIST" / "raw")
-        places = [
-            [folder / f"{name}{suffix}" for folder in folders for suffix in ("", ".gz")]
-            for name in self._FILES
-        ]
+        places = [[folder / f"{name}{suffix}" for folder in folders for suffix in ("", ".gz")] for name in self._FILES]
         return [found for options in places if (found := next(filter(Path.is_file, options), None))]
 
     def prepare_data(self) -> None:

@@ -31,9 +31,7 @@ def _parsed(text: str, separator: str, strict: bool) -> Iterator[Row]:
     try:
         yield from ((reader.line_num, cells) for cells in reader if any(map(str.strip, cells)))
     except csv.Error as error:
-        raise DataError(
-            f"line {reader.line_num} cannot be read ({error}). Check its quotation marks."
-        ) from None
+        raise DataError(f"line {reader.line_num} cannot be read ({error}). Check its quotation marks.") from None
 
 
 def _unquoted_rows(text: str) -> list[Row]:
@@ -97,16 +95,12 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
         try:
             record = {_key(name): value for name, value in json.loads(source).items()}
         except (ValueError, AttributeError, RecursionError):
-            raise DataError(
-                f"line {line} is not a JSON object. JSON Lines has one whole object per line."
-            ) from None
+            raise DataError(f"line {line} is not a JSON object. JSON Lines has one whole object per line.") from None
         for column in columns:
             if _key(column) not in record:
                 raise DataError(f"line {line} has no {column!r}. {nearest(_key(column), record)}")
             if isinstance(record[_key(column)], list | dict):
-                raise DataError(
-                    f"line {line} has several values under {column!r}. Give one text and one label."
-                )
+                raise DataError(f"line {line} has several values under {column!r}. Give one text and one label.")
         yield line, ["" if record[_key(column)] is None else str(record[_key(column)]) for column in columns]
 
 
@@ -115,9 +109,7 @@ def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-s
     try:
         text = path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
-        raise DataError(
-            f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding."
-        ) from None
+        raise DataError(f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding.") from None
     except OSError as error:
         raise DataError(f"{path} cannot be opened ({error.strerror}).") from None
     read = _json_lines if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _delimited

@@ -43,9 +43,7 @@ class TextFiles(SplitData):
         super().__init__(batch_size, num_workers)
         self.columns = [label_column, text_column, *([] if pair_column is None else [pair_column])]
         if len({type(column) for column in self.columns}) > 1 or len(set(self.columns)) < len(self.columns):
-            raise ConfigError(
-                f"The data's columns, {self.columns}, must differ, and be all names or all numbers."
-            )
+            raise ConfigError(f"The data's columns, {self.columns}, must differ, and be all names or all numbers.")
         if max_length < 4:
             raise ConfigError(f"data.max_length={max_length} is not allowed. Use 4 or more.")
         self.train, self.val = Path(train).expanduser(), Path(val).expanduser() if val else None
@@ -67,12 +65,7 @@ class TextFiles(SplitData):
         rows = [(line, [_class_name(label), *texts]) for line, (label, *texts) in rows]
         line, (label, *_) = rows[0]
         counts = Counter(cells[0] for _, cells in rows)
-        if (
-            isinstance(self.columns[0], int)
-            and counts[label] == 1
-            and len(rows) > 2 * len(counts)
-            and label.isalpha()
-        ):
+        if isinstance(self.columns[0], int) and counts[label] == 1 and len(rows) > 2 * len(counts) and label.isalpha():
             raise DataError(
                 f"{path}: line {line} looks like a header, as no other row has the label {label!r}. Name the columns."
             )
@@ -105,9 +98,7 @@ class TextFiles(SplitData):
         self.read()
         try:
             library = optional_library("transformers")
-            self.tokenizer = library.AutoTokenizer.from_pretrained(
-                self.tokenizer_name, trust_remote_code=False
-            )
+            self.tokenizer = library.AutoTokenizer.from_pretrained(self.tokenizer_name, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise DataError(
                 f"The tokenizer {self.tokenizer_name!r} could not be loaded ({first_line(error)})."
