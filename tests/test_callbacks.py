@@ -177,6 +177,15 @@ class BuildsLate(Lit):
     def setup(self, stage):
         self.net.head = nn.Linear(8, 2)
 
+    def configure_optimizers(self):
+        assert "head:linear" in qat.describe(self)
+        return super().configure_optimizers()
+
+
+class ConfiguresLate(BuildsLate):
+    def configure_model(self):
+        self.net.inner = nn.Conv2d(8, 8, 1)
+
 
 class ComesInEval(Lit):
     def __init__(self):
@@ -195,7 +204,7 @@ class StepsItself(Lit):
         self.optimizers().step()
 
 
-@pytest.mark.parametrize("kind", [BuildsLate, ComesInEval, StepsItself])
+@pytest.mark.parametrize("kind", [BuildsLate, ConfiguresLate, ComesInEval, StepsItself])
 def test_other_kinds_of_module(kind):
     trainer(Int8Export(), Qat()).fit(module := kind(), loader(), loader())
     assert relative_error(qat.load("export/model.onnx")(images()), module.eval()(images())) < 0.02

@@ -1,10 +1,12 @@
 """Which part of a LightningModule is quantized and shipped, and what it is called with."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from qat.config.names import require_module
 from qat.engine.examples import Example, as_examples
@@ -14,6 +16,28 @@ from qat.errors import ConfigError
 
 def _has_forward(module: LightningModule) -> bool:
     return type(module).forward is not LightningModule.forward
+
+
+def once_built(module: LightningModule, sharded: bool, action: Callable[[], None]) -> None:
+    """Runs `action` when the module's layers exist, which is before the checkpoint, the optimizer and DDP.
+
+    A callback's `setup` comes before the module's own `setup` and `configure_model`, which may build layers,
+    and no callback hook follows those in time. Under FSDP2 `configure_model` shards, so we go before it.
+    """
+    shards_existing = sharded and next(module.parameters(), None) is not None
+    hooks = ("setup",) if shards_existing else ("configure_model", "setup")
+    name = next((hook for hook in hooks if is_overridden(hook, module)), None)
+    if name is None:
+        return action()
+    hook = getattr(module, name)
+
+    @functools.wraps(hook)
+    def hook_then_action(*args: Any, **kwargs: Any) -> None:
+        vars(module).pop(name, None)
+        hook(*args, **kwargs)
+        action()
+
+    vars(module)[name] = hook_then_action
 
 
 def choose_network(module: LightningModule, names: Sequence[str]) -> tuple[str, tuple[str, ...]]:

@@ -57,7 +57,7 @@ class _SyncInSimulation(TorchSyncBatchNorm):
 
     def revert(self, model: nn.Module) -> nn.Module:
         simulation_of(model).sync_batch_norm = False
-        return super().revert(model)
+        return TorchSyncBatchNorm().revert(model)  # It recurses through `self`.
 
 
 def take_over_batch_norm_sync(trainer: Trainer) -> None:

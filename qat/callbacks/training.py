@@ -7,10 +7,9 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from qat.callbacks import companions, loaders, strategies
-from qat.callbacks.network import choose_network, network_examples
+from qat.callbacks.network import choose_network, network_examples, once_built
 from qat.config.mapping import as_mapping
 from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
 from qat.config.targets import target_named
@@ -68,9 +67,7 @@ class QuantizationAwareTraining(Callback):
         if sum(isinstance(callback, type(self)) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ConfigError("Use one QuantizationAwareTraining callback. Its modules= takes several names.")
         self._simulation = None
-        # A module's own setup runs after ours and may build layers. Then the next hook prepares it.
-        if not is_overridden("setup", pl_module) and next(pl_module.parameters(), None) is not None:
-            self.prepare(trainer, pl_module)
+        once_built(pl_module, strategies.is_sharded(trainer), lambda: self.prepare(trainer, pl_module))
 
     def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._simulation is not None:
@@ -88,9 +85,6 @@ class QuantizationAwareTraining(Callback):
             self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
         hide_ranges_from_ddp(pl_module, self.network)
         companions.align_weight_averaging(trainer, pl_module)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.prepare(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         length = RunLength(
@@ -182,7 +176,6 @@ class QuantizationAwareTraining(Callback):
             checkpoint[checkpoints.KEY] = {"module": self.network, "state": stored}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        self.prepare(trainer, pl_module)
         if checkpoints.KEY not in checkpoint:
             return
         average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None
