@@ -72,6 +72,7 @@ class Counting(Lit):
         self.seen = []
 
     def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
         self.seen += batch[0][:, 0, 0, 0].tolist()
         self.log("mean", batch[0].mean(), sync_dist=True)
 

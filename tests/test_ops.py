@@ -135,6 +135,14 @@ def test_a_layer_left_out_of_int8_is_not_quantized_by_the_runtime(qconfig):
     assert report.ops["int8"]["QLinearConv"] == 2
 
 
+def test_a_layer_with_fewer_activation_bits_than_the_one_before():
+    plain = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    _, report = trained_and_shipped(
+        plain, images(), qat.QConfigMapping().set_module_name("1", qat.QConfig.static(activation_bits=6))
+    )
+    assert report.agreement["relative_error"] < 1e-3
+
+
 def test_schemes_mix_freely():
     plain, mapping = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))), qat.QConfigMapping()
     for name, qconfig in enumerate(

@@ -81,7 +81,7 @@ class Int8Lowering(FloatLowering):
 
     def arrange(self, graph: ir.Graph) -> None:
         patterns.spread_grids(graph)
-        patterns.shield_float_layers(graph)
+        patterns.shield(graph)
 
     def activation(self, build: Builder, quantizer: int, x: ir.Value | None) -> ir.Value:
         grid = self.grids[quantizer]

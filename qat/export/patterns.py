@@ -10,7 +10,7 @@ _MOVING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile", "Slice"),
     *("Gather", "Split", "MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Pad", "Relu"),
 }
-#: Marks a node that is meant to run on an int8 kernel.
+#: Says of a weight whether its layer is meant to run on an int8 kernel.
 INT8 = "qat_int8"
 
 
@@ -84,13 +84,18 @@ def _has_one_use(value: ir.Value | None) -> bool:
     return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
 
 
-def shield_float_layers(graph: ir.Graph) -> None:
-    """ONNX Runtime quantizes the weight of any layer between a dequantize and a quantize node by itself.
+def shield(graph: ir.Graph) -> None:
+    """Puts a one-input Sum where ONNX Runtime would otherwise compute something that was never trained.
 
-    A layer that was trained in float must stay there, so a one-input Sum goes in front of it.
+    It quantizes the weight of any float layer between a dequantize and a quantize node, and it merges two
+    grids in a row into a third, which no longer fits the next layer's int32 bias.
     """
-    for node in [node for node in graph if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]:
-        weight = node.inputs[1]
-        fixed = weight is not None and (weight.is_initializer() or weight.meta.get(INT8) is False)
-        if fixed and _quantizer(_upstream(node)[1]) is not None:
+    for node in list(graph):
+        arriving = _quantizer(_upstream(node, also=("Clip",))[1])
+        if arriving is not None and (_is_float_layer(node) or _quantizer(node) not in (None, arriving)):
             node.replace_input_with(0, Builder(node)("Sum", node.inputs[0]))
+
+
+def _is_float_layer(node: ir.Node) -> bool:
+    weight = node.inputs[1] if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
+    return weight is not None and (weight.is_initializer() or weight.meta.get(INT8) is False)

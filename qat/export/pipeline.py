@@ -124,8 +124,6 @@ def _check(
     for variant, context in zip(VARIANTS, contexts, strict=True) if evaluate else ():
         with context:
             metrics[variant] = {name: float(value) for name, value in evaluate(replica).items()}  # type: ignore[misc]
-    if evaluate and not serving.samples:
-        raise ExportError("The evaluation never ran the quantized model, so it says nothing about the file.")
 
     baseline = folder / "baseline"
     baseline.mkdir()
@@ -137,6 +135,9 @@ def _check(
     notes = [kernels.why_slower(simulation.plan, ops, latency)] if latency["int8"] > latency["float"] else []
     if (0, 0) not in candidate.captured.free:
         notes.append("The first input's first dimension is fixed: the model's code depends on that size.")
+    if evaluate and not serving.samples:
+        metrics = {variant: {} for variant in VARIANTS}
+        notes.append("The evaluation never ran the model that it was given, so there is no task metric.")
     if serving.used_other_files:
         notes.append("The evaluation calls the model in other ways than the example, so it ran exports of those calls.")
     summary = agreement.summary()
