@@ -26,9 +26,7 @@ def cover(name: str, path: Path) -> list[str]:
     build, inputs = MODELS[name]
     torch.manual_seed(0)
     model = build().train()
-    with torch.no_grad():
-        for _ in range(20 if any("BatchNorm" in type(module).__name__ for module in model.modules()) else 0):
-            as_example(inputs(4, False))(model)  # Real BN statistics, as a pretrained model has.
+    torch.optim.swa_utils.update_bn([inputs(8, False)], model)  # Real BN statistics, as a pretrained model has.
     qat.prepare(model, example_inputs=inputs(1, False))
     qat.calibrate(model, [inputs(4, False), inputs(4, False)])
     optimizer = torch.optim.SGD(model.parameters(), 1e-5)

@@ -76,6 +76,10 @@ class Counting(Lit):
         self.seen += batch[0][:, 0, 0, 0].tolist()
         self.log("mean", batch[0].mean(), sync_dist=True)
 
+    def on_validation_epoch_end(self):
+        dist.all_reduce(count := torch.tensor(float(len(self.seen))))
+        self.log("count", count)
+
     def on_train_batch_end(self, *args):
         if self.global_step == 1:
             self.first_mean = self.net.lone.running_mean.clone()

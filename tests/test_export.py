@@ -45,7 +45,7 @@ def test_the_file_is_standard_onnx_and_names_no_path():
 def test_an_export_from_one_sample_runs_at_other_sizes():
     model = calibrated(Net(), images())
     report, run = exported(model, images(1))
-    assert report.inputs["x"][0] == "batch"
+    assert report.inputs["x"] == ["batch", 3, "x_2", "x_3"]
     for x in (images(1), images(3), images(64), torch.randn(2, 3, 11, 5)):
         assert relative_error(run(x), model(x)) < 0.02
 

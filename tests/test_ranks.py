@@ -45,6 +45,7 @@ def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
     data = loader(17).dataset.tensors[0]
     assert sorted(first["seen"] + second["seen"]) == sorted(data[:, 0, 0, 0].tolist())
     assert first["report"] == second["report"]
+    assert first["report"]["metrics"]["int8"]["count"] == 17
     assert first["report"]["metrics"]["int8"]["mean"] == pytest.approx(float(data.mean()), abs=1e-6)
     assert first["report"]["ops"]["int8"]["QLinearConv"] == 2
     for rank in (first, second):

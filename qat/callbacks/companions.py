@@ -33,7 +33,7 @@ def pause_model_selection(trainer: Trainer, paused: bool) -> None:
 
 
 def align_weight_averaging(trainer: Trainer, module: LightningModule) -> None:
-    """The average must be a copy of the prepared module, and be in the checkpoint before we edit that."""
+    """The average must be a copy of the prepared module, and be loaded from a checkpoint before we are."""
     averaging = [callback for callback in _callbacks(trainer) if isinstance(callback, WeightAveraging)]
     for callback in averaging:
         if callback._average_model is not None:

@@ -1,75 +1,90 @@
 """Scores a LightningModule with its own validation code: in this process alone, on the CPU, on all the data."""
 
-import logging
+import copy
 import os
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torchmetrics import Metric
 
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(logging.INFO)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
+from qat.errors import ExportError, QatError, first_line
+from qat.export.quiet import quietly
 
 
-class _Borrowing(Callback):
-    """Lends validation code the data module that it may read, without having it set up or torn down again."""
+class _ScratchLogger(DummyLogger):
+    """Takes whatever validation code logs or writes beside its logs, which the run has had once already."""
 
-    def __init__(self, datamodule: Any) -> None:
-        self.datamodule = datamodule
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self.folder = folder
 
-    def on_validation_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.datamodule = self.datamodule
+    @property
+    def save_dir(self) -> str:
+        return self.folder
 
-    def on_validation_end(self, trainer: Any, pl_module: LightningModule) -> None:
-        trainer.datamodule = None
+    log_dir = save_dir
+
+
+class _LendingOptimizers(Callback):
+    """Validation code often reads the learning rate."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self.optimizers = optimizers
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.optimizers = self.optimizers
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.optimizers = []
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a hook that must not run again."""
+    """Stands in for a hook that has run already. Running it again could replace trained layers, or free data."""
 
 
-def validate(module: LightningModule, loaders: Any, like: Any = None) -> dict[str, float]:
-    """`like` is the trainer whose batch limit, data module and taste for progress bars carry over."""
+def validate(module: LightningModule, loaders: Any, datamodule: Any, like: Trainer | None = None) -> dict[str, float]:
+    """`like` is the trainer whose batch limit, optimizers and taste for progress bars carry over."""
     progress = sys.stdout.isatty() and (like is None or like.progress_bar_callback is not None)
     for metric in module.modules():
         if isinstance(metric, Metric):
             metric.reset()
     module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
-    # The module is set up already: doing so again could replace its trained layers.
-    skipped = dict.fromkeys(("prepare_data", "setup", "configure_model", "teardown"), _nothing)
+    skipped = dict.fromkeys(("prepare_data", "setup", "teardown"), _nothing)
+    # The data module stays for its batch hooks.
+    data = LightningDataModule() if datamodule is None else copy.copy(datamodule)
+    vars(data).update(skipped, val_dataloader=lambda: loaders)
     with (
-        _quietly(),
+        quietly(),
+        TemporaryDirectory() as scratch,
         mock.patch.dict(os.environ),
         # The other ranks are waiting, and would never answer a collective of Lightning's or a metric's.
         mock.patch("torch.distributed.is_initialized", lambda: False),
-        mock.patch.multiple(module, **skipped, configure_callbacks=list),  # type: ignore[call-overload]
+        mock.patch.multiple(module, **skipped, configure_model=_nothing, configure_callbacks=list),  # type: ignore[call-overload]
     ):
         trainer = Trainer(
             accelerator="cpu",
             devices=1,
             plugins=[LightningEnvironment()],
-            logger=DummyLogger(),
-            callbacks=[_Borrowing(like and like.datamodule), *([RichProgressBar()] if progress else [])],
+            logger=_ScratchLogger(scratch),
+            callbacks=[_LendingOptimizers(like.optimizers if like else []), *[RichProgressBar()] * progress],
             enable_progress_bar=progress,
             enable_checkpointing=False,
             inference_mode=False,
-            limit_val_batches=like and like.limit_val_batches,
+            limit_val_batches=like.limit_val_batches if like else None,
         )
-        results = trainer.validate(module, loaders, verbose=False)
+        try:
+            results = trainer.validate(module, datamodule=data, verbose=False)
+        except QatError:
+            raise
+        except Exception as error:
+            raise ExportError(
+                "The module's validation code failed in the check, which runs it alone on the CPU "
+                f"({first_line(error)}). Mend it, or export the checkpoint with qat.restore and qat.export."
+            ) from error
     return {name: value for result in results for name, value in result.items()}

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
@@ -34,6 +35,7 @@ class Int8Export(Callback):
         self.directory, self.limits = Path(directory), limits
         self.report: Report | None = None
         self._unsharded: LightningModule | None = None
+        self._validated: set[str] = set()
 
     def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
         return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
@@ -65,12 +67,18 @@ class Int8Export(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         network, example = self._network(trainer, pl_module)
+        self._inherited = {path for c in trainer.checkpoint_callbacks for path in getattr(c, "best_k_models", ())}
+        self._inherited |= {getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks}
 
         def prove_possible() -> None:
             rehearse(self._replica(pl_module), network, example, self.directory)
             tracking.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
         strategies.on_rank_zero(trainer, prove_possible)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A checkpoint may follow a training metric, which the check has no value for."""
+        self._validated |= trainer._logger_connector.metrics["callback"].keys()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
@@ -79,7 +87,7 @@ class Int8Export(Callback):
         final = strategies.gathered_state(pl_module) if strategies.is_sharded(trainer) else None
         try:
             self.report = strategies.on_rank_zero(trainer, lambda: self._export(trainer, pl_module, final))
-        except ExportError:
+        except Exception:
             if not trainer.checkpoint_callbacks:
                 trainer.save_checkpoint(self.directory / "unexported.ckpt", weights_only=False)
             raise
@@ -90,7 +98,7 @@ class Int8Export(Callback):
         selector = next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None)
         best = selector.best_model_path if selector and self._training(trainer) else ""
         if best or final:
-            weights, _, stored = checkpoints.split(_read(best) if best else final or {})
+            weights, _, stored = checkpoints.split(_read(best, best not in self._inherited) if best else final or {})
             replica.load_state_dict(weights, strict=pl_module.strict_loading)
             if not stored:
                 raise ExportError(f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath.")
@@ -101,8 +109,8 @@ class Int8Export(Callback):
         if trainer.enable_validation:
             source = trainer.fit_loop.epoch_loop.val_loop._data_source
             data = loaders.each_plain(type(source).dataloader(source), lambda one: loaders.for_evaluation(one, 0, 1))
-            evaluate = functools.partial(evaluation.validate, loaders=data, like=trainer)
-            if selector and "monitor" not in limits:
+            evaluate = functools.partial(evaluation.validate, loaders=data, datamodule=trainer.datamodule, like=trainer)  # type: ignore[attr-defined]
+            if selector and selector.monitor in self._validated and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
         path = self.directory / "model.onnx"
         try:
@@ -122,6 +130,15 @@ class Int8Export(Callback):
         return report
 
 
-def _read(path: str) -> dict[str, Any]:
-    """Reads a checkpoint that this very run wrote. A sharded one is a folder."""
-    return _load_distributed_checkpoint(Path(path)) if Path(path).is_dir() else checkpoints.read_checkpoint(path)
+def _read(path: str, written_by_this_run: bool) -> dict[str, Any]:
+    """Our own file may hold any hyperparameters. A path that came out of a loaded checkpoint gets no such trust."""
+    if Path(path).is_dir():
+        if not written_by_this_run:
+            raise ExportError(
+                f"The best checkpoint, {path}, is a folder of shards from an earlier run, and reading those can run "
+                "code. Use ModelParallelStrategy(save_distributed_checkpoint=False)."
+            )
+        return _load_distributed_checkpoint(Path(path))
+    if written_by_this_run:
+        return torch.load(path, map_location="cpu", weights_only=False)
+    return checkpoints.read_checkpoint(path)

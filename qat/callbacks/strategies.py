@@ -71,16 +71,21 @@ def on_rank_zero(trainer: Trainer, work: Callable[[], Any]) -> Any:
         return work()
     # A group of its own: the default one gives up after minutes, and NCCL would keep the GPUs spinning.
     group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+    alone: Any = dist.new_group([0], backend="gloo")
+    everyone = dist.GroupMember.WORLD
     outcome: list[Any] = [None, "it was interrupted"]
     try:
         if trainer.is_global_zero:
+            dist.GroupMember.WORLD = alone  # A collective in the user's code must not wait for the others.
             outcome = [work(), None]
     except Exception as error:
         outcome = [None, first_line(error)]
         raise
     finally:
+        dist.GroupMember.WORLD = everyone
         dist.broadcast_object_list(outcome, src=0, group=group)
         dist.destroy_process_group(group)
+        dist.destroy_process_group(alone)
     if outcome[1] is not None:
         raise ExportError(f"The export failed on rank 0: {outcome[1]}")
     return outcome[0]

@@ -1,5 +1,6 @@
 """The callback that prepares a LightningModule and moves it through its phases."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -84,6 +85,7 @@ class QuantizationAwareTraining(Callback):
         if not prepared:
             self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
         hide_ranges_from_ddp(pl_module, self.network)
+        vars(pl_module)["on_save_checkpoint"] = functools.partial(_save_apart, pl_module, self.network)
         companions.align_weight_averaging(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -152,6 +154,11 @@ class QuantizationAwareTraining(Callback):
             self.simulation.stepping.commit(widen=calibrating)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if all(phase.fake_quant for phase in self._applied) and (unseen := self.simulation.unseen()):
+            rank_zero_warn(
+                f"Training has not reached {unseen[0]} ({len(unseen)} such ranges), and an export that needs it "
+                "will fail. Does training_step run the same code as forward?"
+            )
         skipped = self.simulation.skipped_updates()
         if names := [name for name in skipped if name not in self._warned]:
             self._warned.update(names)
@@ -168,18 +175,22 @@ class QuantizationAwareTraining(Callback):
         if self._simulation is not None:
             self.on_train_end(trainer, pl_module)
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Moves our entries out of `state_dict`, so that the unprepared module can load it."""
-        prefix = f"{self.network}." if self.network else ""
-        if stored := state.take(checkpoint["state_dict"], prefix):
-            stored["phases"] = state.phases_tensor(self.simulation)  # An averaged copy's are stale.
-            checkpoint[checkpoints.KEY] = {"module": self.network, "state": stored}
-
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if checkpoints.KEY not in checkpoint:
             return
         average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None
         state.load(simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"])
+
+
+def _save_apart(module: LightningModule, network: str, checkpoint: dict[str, Any]) -> None:
+    """Moves our entries out of `state_dict`, so that the unprepared module can load it.
+
+    It stands in for the module's hook, as Lightning skips a callback's when it saves weights only.
+    """
+    if stored := state.take(checkpoint["state_dict"], f"{network}." if network else ""):
+        stored["phases"] = state.phases_tensor(simulation_of(module))  # An averaged copy's are stale.
+        checkpoint[checkpoints.KEY] = {"module": network, "state": stored}
+    type(module).on_save_checkpoint(module, checkpoint)
 
 
 def _steps_per_epoch(trainer: Trainer) -> float:

@@ -39,7 +39,7 @@ class _Trained:
         source = self.data or self.built.module
         if not (is_overridden("val_dataloader", source) and is_overridden("validation_step", self.built.module)):
             return None
-        return functools.partial(evaluation.validate, loaders=source.val_dataloader())
+        return functools.partial(evaluation.validate, loaders=source.val_dataloader(), datamodule=self.data)
 
 
 def _open(config: Config, needs_data: bool) -> _Trained:

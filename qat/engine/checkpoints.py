@@ -1,5 +1,6 @@
 """Reading checkpoints, safely, and rebuilding a prepared model from one."""
 
+import argparse
 import os
 import pickle
 from collections.abc import Mapping
@@ -11,12 +12,16 @@ from torch import Tensor, nn
 
 from qat.engine import state
 from qat.engine.prepare import attach
+from qat.engine.scope import helper_methods, scope_key
 from qat.engine.simulation import simulations_in
 from qat.engine.table import op_names
 from qat.errors import CheckpointError, first_line
 
 #: Where a Lightning checkpoint keeps the simulation, so that its `state_dict` fits the unprepared module.
 KEY = "qat"
+
+#: Plain holders of data that often sit among a module's hyperparameters.
+_HARMLESS: list[Any] = [type(Path()), argparse.Namespace]
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +31,8 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not Path(path).is_file():
         raise CheckpointError(f"There is no checkpoint file at {path}.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_HARMLESS):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is not a checkpoint of tensors and plain data, and opening anything else could run code. "
@@ -110,8 +116,10 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
     require_fit(model, _under(weights, prefix))
     root = model if is_network else model.get_submodule(module)
     modules, wholes = dict(root.named_modules()), {call.module for call in plan.calls if call.whole}
-    if missing := [call.module for call in plan.calls if call.module not in modules]:
-        raise CheckpointError(f"The checkpoint is from another model: this one has no module {missing[0]!r}.")
+    for call in plan.calls:
+        if call.module not in modules or call.method not in ("forward", *helper_methods(modules[call.module])):
+            missing = scope_key(call.module, call.method)
+            raise CheckpointError(f"The checkpoint is from another model: this one has no {missing!r}.")
     unknown = {s.op for s in plan.sites if s.status == "int8" and s.module not in wholes} - op_names()
     if unknown:
         raise CheckpointError(f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first.")

@@ -59,7 +59,7 @@ class Dataflow:
 
     def _group(self, head: Node) -> Group:
         group = Group(head)
-        if head.role == "weighted" and head.name not in LOOKUPS:
+        if head.role == "weighted" and head.name not in LOOKUPS and not head.kept:
             follower = self._only_user(head, "batch_norm")
             if follower and follower.batch_norm and head.weight and not head.weight.left:
                 # BN works on dimension 1, which holds a product's channels only if there are two.

@@ -31,6 +31,7 @@ class TracedCall:
     module: str
     parent: int | None
     whole: Op | None
+    method: str
     in_eval: bool = False
 
 
@@ -49,6 +50,8 @@ class Node:
     users: set[int] = field(default_factory=set)
     in_eval: bool = False
     is_output: bool = False
+    #: Its result outlives the forward pass, as a feature that the model or a hook keeps does.
+    kept: bool = False
     #: Computed from parameters and constants alone.
     constant: bool = False
     #: Takes infinities or very negative numbers, as attention masks are.

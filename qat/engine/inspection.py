@@ -48,6 +48,9 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
         return None
     if name in PRODUCTS and (weight.dim() != 2 or origins.of(input).weight is not None):
         return None
+    # A fixed matrix, such as a grid of coordinates or a filter bank, cannot learn to live with rounding.
+    if name == "matmul" and weight_name not in origins.parameters:
+        return None
     shape = tuple(LayerCall(function, arguments, left).weight.shape)
     if bias is not None and (origins.of(bias).weight is None or bias.shape != shape[:1]):
         return None

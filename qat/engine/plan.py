@@ -82,6 +82,7 @@ class Call:
     module: str
     #: The name and role of the op that stands for all of the module, if it is opaque or registered.
     whole: tuple[str, str] | None = None
+    method: str = "forward"
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from qat.engine.flow import Flow
 from qat.engine.op import Op
 from qat.engine.plan import Plan
+from qat.engine.scope import scope_key
 from qat.numerics.ranges import Observed
 
 
@@ -14,7 +15,7 @@ class PlanIndex:
         self.flow = Flow(plan.edges, plan.unrolled)
         self.active = {site.id: site for site in plan.sites if site.status not in ("float", "keeps_range")}
         #: A module that is called directly runs as its first traced call.
-        self.entries = {call.module: call.id for call in reversed(plan.calls)}
+        self.entries = {scope_key(call.module, call.method): call.id for call in reversed(plan.calls)}
         wholes: dict[str, Any] = {call.module: call.whole for call in plan.calls if call.whole}
         self.wholes = {module: Op(name, role, operands=None) for module, (name, role) in wholes.items()}
         self.lenient = frozenset(plan.lenient)

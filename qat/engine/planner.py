@@ -49,7 +49,7 @@ class Planner:
             roots,
             tuple(sites.get(node) or self._plain_site(node) for node in listed),
             tuple(self.quantizers),
-            tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None) for c in calls),
+            tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None, c.method) for c in calls),
             tuple((*key, step) for key, step in self.graph.flow.edges.items()),
             tuple(sorted(self.graph.flow.unrolled)),
             self._lenient_modules(list(sites)),

@@ -14,7 +14,7 @@ from qat.engine import state
 from qat.engine.examples import as_example, as_examples
 from qat.engine.plan import Plan
 from qat.engine.planner import Planner
-from qat.engine.scope import Scope
+from qat.engine.scope import Scope, is_compile_shell
 from qat.engine.simulation import Simulation, modules_under, simulation_of, simulations_in
 from qat.engine.trace import trace
 from qat.engine.untouched import keeping_modes
@@ -29,7 +29,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel):
             model = model.module
-        elif "_orig_mod" in model._modules:
+        elif is_compile_shell(model):
             model = model.get_submodule("_orig_mod")
         else:
             return model

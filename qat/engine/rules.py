@@ -76,7 +76,7 @@ class Rules:
     def _place_order_rule(self, name: str, kind: ObjectType, index: int, qconfig: QConfig | None) -> None:
         choice = Choice(qconfig, f"order {name!r}, {_type_name(kind)}, {index}", specific=True)
         children = [c for c in self.graph.calls.values() if c.module and parent(c.module) == name]
-        calls = [call.id for call in children if _is_a(self.modules[call.module], kind)]
+        calls = [call.id for call in children if call.method == "forward" and _is_a(self.modules[call.module], kind)]
         ops = [n for n in self.graph.nodes.values() if n.call and n.module == name and n.name == _op_name(kind)]
         self.call_rules.update(dict.fromkeys(calls[index : index + 1] if index >= 0 else (), choice))
         self.op_rules.update({node.id: choice for node in ops if node.index == index})

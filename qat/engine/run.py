@@ -12,7 +12,7 @@ from qat.engine.flow import module_label
 from qat.engine.layer_call import LayerCall
 from qat.engine.op import Arguments, Op
 from qat.engine.plan import Fold, Layer, Site
-from qat.engine.scope import Frame, Scope, Walker
+from qat.engine.scope import ON_PARAMETER, Frame, Scope, Walker
 from qat.engine.table import IN_PLACE
 from qat.errors import UnknownSiteError
 from qat.numerics.activations import extremes, fake_quantize
@@ -44,6 +44,14 @@ class Run(Walker):
         resumed.observing, resumed.folded, resumed.frame = False, set(self.folded), copy.copy(self.frame)
         return resumed
 
+    def require_folds_finished(self) -> None:
+        """A layer has taken in its batch norm, so its output is wrong if the model then skipped that."""
+        for site in self.folded:
+            raise UnknownSiteError(
+                f"This call skipped {self.index.active[site].name!r}, which every example ran right after its "
+                "layer. Add an example that takes this branch (example_inputs=[(a,), (b,)])."
+            )
+
     def _advance(self, frame: Frame, label: str) -> int | None:
         step = None if frame.state is None else self.index.flow.follow(frame.state, frame.training, label)
         if step is not None:
@@ -52,10 +60,10 @@ class Run(Walker):
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
         if self.frame is None:
-            call = self.index.entries.get(scope.name)
+            call = self.index.entries.get(scope.key)
         else:
-            call = self._advance(self.frame, module_label(scope.name))
-        return call, self.index.wholes.get(scope.name)
+            call = self._advance(self.frame, module_label(scope.key))
+        return call, self.index.wholes.get(scope.key)
 
     def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = scope.module
@@ -72,7 +80,7 @@ class Run(Walker):
         frame, op = self.frame, arguments.op
         assert frame is not None
         step = self._advance(frame, label)
-        if step is None and not self._allows_unknown(frame.scope.name, op):
+        if step is None and not label.endswith(ON_PARAMETER) and not self._allows_unknown(frame.scope.name, op):
             raise _unknown_site(frame.scope.name, op.name)
         site = None if step is None else self.index.active.get(step)
         if site is None:
@@ -183,8 +191,9 @@ class Run(Walker):
 
 
 def _unknown_site(module: str, op: str) -> UnknownSiteError:
+    exclusion = f"exclude the module with mapping.set_module_name({module!r}, None)"
     return UnknownSiteError(
         f"The op {op!r} in {f'module {module!r}' if module else 'the top-level forward'} is not in the plan: "
         "no example reached it. Add an example that takes this branch (example_inputs=[(a,), (b,)]), or "
-        f"exclude the module with mapping.set_module_name({module!r}, None)."
+        f"{exclusion if module else 'move it into a submodule and exclude that with set_module_name(name, None)'}."
     )

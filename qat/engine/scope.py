@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -24,33 +25,39 @@ class Owner(Protocol):
         """Runs a module that was called from outside any of the owner's modules."""
 
 
-class Scope:
-    """Stands in for one module's `forward`, on the instance.
+def scope_key(module: str, method: str) -> str:
+    return module if method == "forward" else f"{module}.{method}()"
 
-    Hooks would miss `self.forward(x)`, which LightningModules often call, and would stay open after Ctrl-C.
+
+class Scope:
+    """Stands in for one module's `forward`, or for a method that `forward` calls, on the instance.
+
+    Hooks would miss `self.forward(x)` and `self.encode(x)`, which LightningModules often call, and would stay
+    open after Ctrl-C.
     """
 
-    def __init__(self, owner: Owner, name: str, module: nn.Module) -> None:
-        self.owner, self.name, self.module = owner, name, module
-        self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
+    def __init__(self, owner: Owner, name: str, module: nn.Module, method: str = "forward") -> None:
+        self.owner, self.name, self.module, self.method = owner, name, module, method
+        self.key = scope_key(name, method)
+        self.replaced: Callable[..., Any] | None = module.__dict__.get(method)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         walker = current.walker
         if walker is not None and walker.owner is self.owner:
             return walker.enter(self, args, kwargs)
         return self.owner.begin(self, args, kwargs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         if isinstance(self.module, nn.SyncBatchNorm):
             # Its own forward hides the op in an autograd function. The run synchronises it instead.
             return nn.modules.batchnorm._BatchNorm.forward(self.module, *args, **kwargs)
-        return type(self.module).forward(self.module, *args, **kwargs)
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self.replaced or type(self.module).forward.__get__(self.module)
+        return self.replaced or getattr(type(self.module), self.method).__get__(self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -61,18 +68,32 @@ class Scope:
         return inspect.unwrap(self.__wrapped__).__code__
 
     def install(self) -> None:
-        self.module.__dict__["forward"] = self
+        self.module.__dict__[self.method] = self
 
     def remove(self) -> None:
         if self.replaced is None:
-            self.module.__dict__.pop("forward", None)
+            self.module.__dict__.pop(self.method, None)
         else:
-            self.module.__dict__["forward"] = self.replaced
+            self.module.__dict__[self.method] = self.replaced
 
 
 def scopes_for(owner: Owner, modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Scope]:
-    """TorchScript modules get none: their ops cannot be seen, so they run in float."""
-    return {name: Scope(owner, name, module) for name, module in modules if not hasattr(module, "_c")}
+    """A TorchScript module gets none, as its ops cannot be seen. Nor does the shell of `torch.compile`."""
+    visible = ((n, m) for n, m in modules if not isinstance(m, torch.jit.ScriptModule) and not is_compile_shell(m))
+    return {name: Scope(owner, name, module) for name, module in visible}
+
+
+def is_compile_shell(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+def helper_methods(module: nn.Module) -> list[str]:
+    """The public methods that are written beside the module's `forward`, and so may be parts of it."""
+    home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    if not module._modules or home.__module__.startswith("torch."):
+        return []
+    functions = (name for name, member in vars(home).items() if inspect.isfunction(member))
+    return [name for name in functions if not name.startswith("_") and not hasattr(nn.Module, name)]
 
 
 class Frame:
@@ -105,7 +126,7 @@ class Walker(TorchFunctionMode):
         """Runs an op that never is."""
         return function(*args, **kwargs)
 
-    def within(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def within(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = current.walker
         current.walker = self
         try:
@@ -142,19 +163,25 @@ class Walker(TorchFunctionMode):
         try:
             if op is not None and op.role not in ("keeps_range", "float"):
                 arguments = Arguments(op, args, kwargs)
-                if op.role == "weighted":
-                    return self.site(function, arguments, _weighted_label(frame.scope.module, arguments))
                 # Arithmetic on scalars, as on losses, and on integers is never a site.
-                if any(operand.dim() > 0 for operand in arguments.operands()):
-                    return self.site(function, arguments, op.name)
+                if op.role == "weighted" or any(operand.dim() > 0 for operand in arguments.operands()):
+                    return self.site(function, arguments, _label(frame.scope.module, arguments))
             return self.passing(function, op, args, kwargs)
         finally:
             frame.hidden = False
 
 
-def _weighted_label(module: nn.Module, arguments: Arguments) -> str:
+#: Ends the label of arithmetic on another module's parameter, as pruning and weight hooks do it.
+ON_PARAMETER = ":a parameter"
+
+
+def _label(module: nn.Module, arguments: Arguments) -> str:
     """Tells apart the branches of a module that apply the same function to different parameters."""
-    for name, parameter in module._parameters.items():
-        if name not in ("weight", "bias") and any(parameter is argument for argument in arguments.args):
-            return f"{arguments.op.name}:{name}"
-    return arguments.op.name
+    op = arguments.op
+    if op.role == "own_range" or op.role == "weighted":
+        for name, parameter in module._parameters.items():
+            if parameter is not None and any(parameter is argument for argument in arguments.args):
+                return op.name if name in ("weight", "bias") else f"{op.name}:{name}"
+    if op.name in ("add", "mul") and any(isinstance(argument, nn.Parameter) for argument in arguments.args):
+        return op.name + ON_PARAMETER
+    return op.name

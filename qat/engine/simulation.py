@@ -34,6 +34,9 @@ class Simulation:
         self.root, self.plan, self.index = root, plan, PlanIndex(plan)
         self.scopes = scopes_for(self, modules_under(root, plan.roots).items())
         self.phases = dict.fromkeys(self.scopes, Phase())
+        for module, method in dict.fromkeys((c.module, c.method) for c in plan.calls if c.method != "forward"):
+            helper = Scope(self, module, self.scopes[module].module, method)
+            self.scopes[helper.key] = helper
         self.ranges = Ranges(self.index.observed)
         self.stepping = Stepping(self)
         self.sync_batch_norm = False
@@ -42,7 +45,7 @@ class Simulation:
         self.make_run: Callable[[Simulation, bool], Run] = Run
         self.hooks: list[Any] = []
         self.batch_norms = [
-            (self.scopes[parent(name)].module, name)
+            (root.get_submodule(parent(name)), name)
             for name, scope in self.scopes.items()
             if isinstance(scope.module, nn.modules.batchnorm._BatchNorm) and name not in plan.roots
         ]
@@ -74,12 +77,13 @@ class Simulation:
         self.root._buffers[BUFFER] = self.ranges.state
 
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if scope.name not in self.index.entries:
+        if scope.key not in self.index.entries:
             return scope.forward(*args, **kwargs)  # No part of the traced model: a loss network, say.
         if not torch.compiler.is_compiling():
             self._before_eager_run()
         run = self.make_run(self, scope.module.training or self.observes_in_eval)
         output = run.within(run.enter, scope, args, kwargs)
+        run.require_folds_finished()
         if run.found:
             self.ranges.collect(run.found)
             self.stepping.collected = True
@@ -124,6 +128,10 @@ class Simulation:
     @functools.cached_property
     def quantized_modules(self) -> list[str]:
         return list(dict.fromkeys(site.module for site in self.index.active.values()))
+
+    def unseen(self) -> list[str]:
+        seen = self.ranges.bounds(slice(self.ranges.activations))[2].tolist()
+        return [quantizer.name for quantizer, known in zip(self.plan.quantizers, seen, strict=True) if not known]
 
     def skipped_updates(self) -> dict[str, int]:
         """For each range that has met an inf or a NaN, the number of steps that it sat out."""

@@ -39,6 +39,10 @@ def _is_nearest(arguments: Arguments) -> bool:
     return arguments.get("mode", "nearest").startswith("nearest")
 
 
+def _has_axes(arguments: Arguments) -> bool:
+    return arguments.get("dim", arguments.get("axis")) is not None
+
+
 _BINARY: dict[str, Any] = {"operands": ("input", "other"), "fresh": True}
 _CONV = "input weight bias stride padding"
 
@@ -69,7 +73,8 @@ _row("hardtanh", "clamp", "input min_val max_val inplace")
 _row("add", "own_range", "input other", "iadd __add__ __radd__ __iadd__", automatic=True, **_BINARY)
 _row("mul", "own_range", "input other", "imul multiply __mul__ __rmul__ __imul__", automatic=True, **_BINARY)
 _row("cat", "own_range", "tensors", "concat concatenate", operands=("tensors",), automatic=True, fresh=True)
-_row("mean", "own_range", automatic=True, fresh=True)
+# A mean of everything is a loss or a statistic.
+_row("mean", "own_range", "input dim", automatic=True, fresh=True, applies=_has_axes)
 _row("leaky_relu", "own_range", "input negative_slope inplace", automatic=True)
 _row("elu", "own_range", "input alpha inplace")
 for _name in ("hardswish", "silu", "mish", "gelu", "layer_norm", "group_norm", "instance_norm", "rms_norm"):

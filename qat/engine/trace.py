@@ -1,6 +1,7 @@
 """Runs the examples in eval and in train mode, and records the graph."""
 
 import functools
+import gc
 import itertools
 import sys
 from collections import Counter
@@ -17,9 +18,9 @@ from qat.engine.graph import Graph, Node, TracedCall
 from qat.engine.inspection import inspect_site
 from qat.engine.op import Arguments, Op
 from qat.engine.registry import whole_module_op
-from qat.engine.scope import Scope, Walker, scopes_for
+from qat.engine.scope import Scope, Walker, helper_methods, scopes_for
 from qat.engine.structure import named_tensors, tensors_in
-from qat.engine.untouched import keeping_buffers, keeping_modes, keeping_random_state
+from qat.engine.untouched import keeping_modes, keeping_random_state, keeping_tensors
 from qat.engine.values import CONSTANT, Origins
 from qat.errors import ConfigError, QatError, first_line
 
@@ -58,12 +59,18 @@ class Tracer(Walker):
 
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for path, tensor in named_tensors((args, kwargs)):
-            node = self._node(self._identify("input", scope.name, path), "input")
+            node = self._node(self._identify("input", scope.key, path), "input")
             self.origins.set(tensor, (node.id, 0))
         output = self.within(self.enter, scope, args, kwargs)
         for tensor in tensors_in(output):
             self.graph.nodes[self.origins.of(tensor).value[0]].is_output = True
         return output
+
+    def note_kept_results(self) -> None:
+        if any(self.graph.nodes[node].weight for node in self.origins.living_nodes()):
+            gc.collect()  # Garbage in a reference cycle is not kept.
+        for node in self.origins.living_nodes():
+            self.graph.nodes[node].kept = True
 
     def _identify(self, *identity: Any) -> int:
         if identity not in self.identities:
@@ -90,12 +97,13 @@ class Tracer(Walker):
 
     def open(self, scope: Scope) -> tuple[int, Op | None]:
         if self.frame is None:
-            step = self._identify("entry", scope.name)
+            step = self._identify("entry", scope.key)
         else:
             has_weights = next(scope.module.parameters(), None) is not None
-            step = self._step(module_label(scope.name), (scope.name,) if has_weights else None)
+            step = self._step(module_label(scope.key), (scope.key,) if has_weights else None)
         parent = self.frame.call if self.frame else None
-        traced = TracedCall(step, scope.name, parent, whole_module_op(scope.module))
+        whole = whole_module_op(scope.module) if scope.method == "forward" else None
+        traced = TracedCall(step, scope.name, parent, whole, scope.method)
         call = self.graph.calls.setdefault(step, traced)
         call.in_eval |= self.in_eval
         self.anchors.pop(step, None)
@@ -161,7 +169,7 @@ class Tracer(Walker):
             for values, origin in zip(node.inputs, operands, strict=False):
                 values.add(origin.value)
         node.constant = bool(sources) and all(origin.weight is not None for origin in sources)
-        weight = max((origin.weight for origin in sources), key=bool) if node.constant else None
+        weight = max((origin.weight for origin in sources), key=self.origins.rank) if node.constant else None
         outputs = tensors_in(result)
         node.single_output = isinstance(result, Tensor) and result.is_floating_point()
         node.dimensions = outputs[0].dim() if any(t.is_floating_point() for t in outputs) else 0
@@ -192,15 +200,18 @@ def trace(root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Exa
         root.eval()
         run_examples("eval")  # Lazy modules and caches run ops the first time that they never run again.
         tracer = Tracer(root)
-        scopes = scopes_for(tracer, modules.items()).values()
-        with keeping_buffers(root):
+        scopes = list(scopes_for(tracer, modules.items()).values())
+        scopes += [Scope(tracer, s.name, s.module, method) for s in scopes for method in helper_methods(s.module)]
+        with keeping_tensors(root):
             try:
                 for scope in scopes:
                     scope.install()
                 run_examples("eval")
+                tracer.note_kept_results()
                 tracer.in_eval = False
                 root.train()
                 run_examples("train")
+                tracer.note_kept_results()
             finally:
                 for scope in scopes:
                     scope.remove()

@@ -32,17 +32,19 @@ def keeping_random_state(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
+def keeping_tensors(model: nn.Module) -> Iterator[None]:
+    """Buffers, and parameters too, since some layers initialise theirs from the first batch."""
     saved = [
-        (module, name, buffer, buffer.clone())
+        (tensors, name, tensor, tensor.detach().clone())
         for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if not nn.parameter.is_lazy(buffer)
+        for tensors in (module._buffers, module._parameters)
+        for name, tensor in tensors.items()
+        if tensor is not None and not nn.parameter.is_lazy(tensor)
     ]
     try:
         yield
     finally:
-        for module, name, buffer, contents in saved:
+        for tensors, name, tensor, contents in saved:
             # Through `data`, so that a backward pass that is still to come sees no change.
-            buffer.data.copy_(contents)
-            module._buffers[name] = buffer
+            tensor.data.copy_(contents)
+            tensors[name] = tensor  # type: ignore[assignment]

@@ -26,7 +26,15 @@ class Origins:
         self.constants = 0
         self._name_weights()
 
+    def rank(self, weight: str) -> tuple[bool, bool]:
+        """Orders the names that a computed weight could go by: a parameter's, a buffer's, none."""
+        return weight in self.parameters, bool(weight)
+
+    def living_nodes(self) -> set[int]:
+        return {origin.value[0] for origin in self.known.values()}
+
     def _name_weights(self) -> None:
+        self.parameters = {name for name, _ in self.root.named_parameters()}
         for name, tensor in (*self.root.named_parameters(), *self.root.named_buffers()):
             self._constant(tensor, name)
 

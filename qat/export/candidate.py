@@ -97,7 +97,7 @@ class Candidate:
     def _failing_dimensions(self) -> set[shapes.Dimension]:
         """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
         failing: set[shapes.Dimension] = set()
-        for group, example in shapes.other_sizes(self.example, self.captured.free):
+        for group, example in shapes.other_sizes(self.example, self.captured.free, self.captured.beyond):
             if not failing.issuperset(group) and shapes.runs(self.network, example) and not self._agrees(example):
                 failing.update(group)
         # If the file is off at the traced size too, the sizes are not to blame.

@@ -1,8 +1,6 @@
 """Captures a prepared model as an ONNX graph with marker nodes."""
 
 import inspect
-import logging
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -20,10 +18,12 @@ from qat.engine.simulation import Simulation
 from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ExportError, QatError, first_line
 from qat.export.emit import Emitting, Freezing, FrozenLayers
+from qat.export.quiet import quietly
 from qat.export.shapes import Dimension, fresh
 from qat.export.signature import Signature
 
 OPSET = 20
+_LARGEST_PROBE = 1025
 
 
 @dataclass
@@ -33,6 +33,8 @@ class Captured:
     signature: Signature
     #: The dimensions that came out free.
     free: set[Dimension]
+    #: Sizes just outside the bounds that export traced a free dimension under.
+    beyond: dict[Dimension, list[int]]
 
 
 class _Flat(nn.Module):
@@ -69,32 +71,30 @@ def _keeping_len_free(network: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporters log pages about their own internals. What matters comes out as the exception."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(before)
-
-
 def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
 def _name_dimensions(model: ir.Model, inputs: list[str]) -> None:
-    """Readable names in place of export's `s95`."""
-    names: dict[Any, str] = {}
+    """Readable names in place of export's `s95`, and numbers for the sizes that it fixed, which it calls `"3"`."""
+    names: dict[str, str] = {}
     for name, value in zip(inputs, model.graph.inputs, strict=True):
         for axis, size in enumerate(value.shape or ()):
-            if not isinstance(size, int):
-                names.setdefault(size, "batch" if (name, axis) == (inputs[0], 0) else f"{name}_{axis}")
+            names.setdefault(str(size), "batch" if (name, axis) == (inputs[0], 0) else f"{name}_{axis}")
     for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
         if value.shape is not None:
-            value.shape = ir.Shape([n if isinstance(n, int) else names.get(n, n) for n in value.shape])
+            value.shape = ir.Shape([int(str(n)) if str(n).isdigit() else names.get(str(n), n) for n in value.shape])
+
+
+def _beyond_bounds(program: torch.export.ExportedProgram, free: set[Dimension]) -> dict[Dimension, list[int]]:
+    placeholders = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
+    inputs = [placeholders[str(name)] for name in program.graph_signature.user_inputs]
+    beyond = {}
+    for tensor, axis in free:
+        size = inputs[tensor].shape[axis]
+        if isinstance(size, torch.SymInt) and (bounds := program.range_constraints.get(size.node.expr)):
+            beyond[tensor, axis] = [int(n) for n in (bounds.lower - 1, bounds.upper + 1) if 1 < n <= _LARGEST_PROBE]
+    return beyond
 
 
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
@@ -106,7 +106,7 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
     auto = torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
     try:
-        with _quietly():
+        with quietly(), redirect_stderr(StringIO()):
             with _running_as(simulation, Emitting, layers), _keeping_len_free(network):
                 flat = _Flat(network, example).eval()
                 program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
@@ -121,7 +121,7 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
             "module, or name a submodule to quantize."
         ) from error
     assert exported is not None
+    _name_dimensions(exported.model, signature.inputs)
     shapes = [value.shape or () for value in exported.model.graph.inputs]
     found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
-    _name_dimensions(exported.model, signature.inputs)
-    return Captured(exported.model, layers, signature, found)
+    return Captured(exported.model, layers, signature, found, _beyond_bounds(program, found))

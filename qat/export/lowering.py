@@ -11,6 +11,7 @@ from qat.export import patterns
 from qat.export.builder import Builder, markers
 from qat.export.capture import Captured
 from qat.export.emit import DOMAIN, FrozenLayer
+from qat.export.quiet import quietly
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE, to_integers
 from qat.numerics.weights import bias_integers, per_row, to_float16
 
@@ -38,7 +39,8 @@ class FloatLowering:
         # The exporter's metadata holds source paths of the machine that trained.
         passes.ClearMetadataAndDocStringPass()(self.model)
         passes.RemoveUnusedNodesPass()(self.model)
-        passes.DeduplicateHashedInitializersPass()(self.model)
+        with quietly():
+            passes.DeduplicateHashedInitializersPass()(self.model)
         return self.model
 
     def arrange(self, graph: ir.Graph) -> None:

@@ -20,6 +20,15 @@ from qat.export.candidate import Candidate
 COMPARED_SAMPLES = 1024
 
 
+class _Method(nn.Module):
+    def __init__(self, module: nn.Module, method: str) -> None:
+        super().__init__()
+        self.module, self.method = module, method
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.module, self.method)(*args, **kwargs)
+
+
 class Serving:
     """Code that calls a part of the network, or passes other arguments, gets that call exported as well."""
 
@@ -32,14 +41,16 @@ class Serving:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        names = {name for module in self.simulation.quantized_modules for name in lineage(module)}
-        scopes = [self.simulation.scopes[name] for name in names & self.simulation.index.entries.keys()]
+        holders = {name for module in self.simulation.quantized_modules for name in lineage(module)}
+        scopes = [self.simulation.scopes[key] for key in self.simulation.index.entries]
+        served = {(scope.module, scope.method) for scope in scopes if scope.name in holders}
         with ExitStack() as undo:
-            for module in {self.shipped.network, *(scope.module for scope in scopes)}:
-                serve = functools.wraps(module.forward, updated=())(
-                    functools.partial(self._call, module, module.forward)
+            for module, method in {(self.shipped.network, "forward"), *served}:
+                original = getattr(module, method)
+                serve = functools.partial(
+                    self._call, module if method == "forward" else _Method(module, method), original
                 )
-                undo.enter_context(mock.patch.object(module, "forward", serve))
+                undo.enter_context(mock.patch.object(module, method, functools.wraps(original, updated=())(serve)))
             yield
 
     @property

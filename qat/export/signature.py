@@ -37,8 +37,12 @@ def _flat(value: Any, stem: str = "") -> dict[str, Tensor]:
     return {name(path): tensor for path, tensor in named_tensors(value)}
 
 
-def _constants(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if isinstance(value, _PLAIN)}
+def _constants(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """The plain values among the arguments, inside tuples and dicts too."""
+    if isinstance(value, _PLAIN):
+        return {".".join(map(str, path)): value}
+    items = (members(value) or {}).items()
+    return {name: plain for key, item in items for name, plain in _constants(item, (*path, key)).items()}
 
 
 def _layout(value: Any) -> dict[str, Any]:

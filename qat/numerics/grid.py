@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 #: Columns of a grid row. The integers count from the zero point, so `value = integer * SCALE`.
-#: FLOOR and CEILING are the bounds of a fused ReLU or ReLU6.
-SCALE, LOWEST, HIGHEST, FLOOR, CEILING = range(5)
+#: Two more columns hold the bounds of a fused ReLU or ReLU6.
+SCALE, LOWEST, HIGHEST = range(3)
 
 #: The product of two scales is a bias's scale, and must still be a normal fp32 number.
 MIN_SCALE = 1e-18
