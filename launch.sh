@@ -37,7 +37,7 @@ install() {
             "$python" -m venv "$venv"
         fi
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$project${1:+[$1]}" >&2
-        echo "$wanted" >"$stamp"
+        echo "$wanted" | tee "$venv/.installed" >"$stamp"
     ) 9>"$venv/.lock"
 }
 

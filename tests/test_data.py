@@ -101,6 +101,7 @@ def texts(name, content, **options):
         ("title.csv", "My reviews, 2nd try\n\n" + CLEAN.replace("text,label", " Text , LABEL"), {}),
         ("gaps.csv", CLEAN.replace("\n", ",\n,,\n\n"), {}),
         ("semicolon.csv", 'label;text\n1,0;"""So"" good, café"\n0;"bad; sad"\n1.0;NA\n0;007', {}),
+        ("typed.csv", CLEAN.replace("bad; sad,0", "bad;\xa0sad ,0.00E+00"), {}),
         ("legacy.csv", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         ("raw.tsv", "text\tlabel\n" + TABS, {}),
         ("quoted.txt", "text\tlabel\n" + TABS.replace('"So" good, café', '"""So"" good, café"'), {}),
@@ -124,6 +125,7 @@ def test_variations_of_a_text_file_give_the_same_rows(name, content, options):
         ("a.csv", "", {}, "empty"),
         ("a.tsv", "text\tlabel\n" + TABS * 2, {"text_column": 0, "label_column": 1}, "looks like a header"),
         ("a.tsv", TABS, {"text_column": 1, "label_column": 0}, "Check data.label_column"),
+        ("a.jsonl", '{"text": "a", "label": NaN}', {}, "line 1 has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text":', {}, "line 2 is not a JSON object"),
     ],
 )

@@ -172,6 +172,13 @@ def test_a_file_that_computes_something_else_fails_the_check():
         qat.export(calibrated(model, images()), "model.onnx", images())
 
 
+def test_openvino_runs_the_same_file_without_its_telemetry():
+    model = calibrated(Net(), images())
+    qat.export(model, "model.onnx", images())
+    assert relative_error(qat.load("model.onnx", runtime="openvino")(images(3)), model(images(3))) < 0.02
+    assert sys.modules["openvino_telemetry"] is None
+
+
 def test_bad_files_and_names():
     model = calibrated(nn.Linear(8, 2), images())
     with pytest.raises(qat.QatError, match=r"\.onnx"):

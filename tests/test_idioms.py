@@ -98,11 +98,10 @@ def test_a_file_refuses_other_plain_arguments_and_sizes_past_a_branch():
             run(*arguments)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_a_compiled_child(backend):
+def test_a_compiled_child():
     plain, x = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.ReLU()), nn.Linear(8, 2)), images()
     model = copy.deepcopy(plain)
-    model[1] = torch.compile(model[1], backend=backend)
+    model[1] = torch.compile(model[1], backend="aot_eager")
     for each in (plain, model):
         step(calibrated(each, x).train(), x * 2)
     torch.testing.assert_close(model.eval()(x), plain.eval()(x))

@@ -9,6 +9,8 @@ import numpy
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
 
+from qat.engine.untouched import keeping_random_state
+
 #: (a seed for the batch's augmentations, its samples)
 Batch = tuple[int, Sequence[Any]]
 
@@ -123,8 +125,9 @@ def for_training(
 
 def for_evaluation(loader: Any, rank: int, ranks: int) -> Rebatched:
     """Each sample goes to one rank, and all ranks get the same number of batches, so that none waits."""
-    seed_host(0)
-    order, size = list(_sampler(loader)), loader.batch_sampler.batch_size
+    with keeping_random_state(torch.nn.Module()):
+        seed_host(0)  # A shuffled order must be the same on all ranks.
+        order, size = list(_sampler(loader)), loader.batch_sampler.batch_size
     share = order[rank::ranks] or order[:1]
     count = min(math.ceil(len(order) / (size * ranks)), max(len(order) // ranks, 1))
     cuts = [min(i * size, len(share) - (count - i)) for i in range(count)] + [len(share)]

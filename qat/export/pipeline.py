@@ -129,7 +129,7 @@ def _check(
     baseline.mkdir()
     runtimes = {"float": ExportedModel(candidate.write_float(baseline)), "int8": candidate.runtime}
     latency = kernels.median_ms(
-        {name: functools.partial(run.session.run, None, run.arrays(example)) for name, run in runtimes.items()}
+        {name: functools.partial(run.run, run.arrays(example)) for name, run in runtimes.items()}
     )
     ops = kernels.count_kernels(candidate.path)
     notes = [kernels.why_slower(simulation.plan, ops, latency)] if latency["int8"] > latency["float"] else []

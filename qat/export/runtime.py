@@ -1,7 +1,10 @@
 """Runs an exported file on tensors, with the signature of the model that it came from."""
 
+import functools
 import json
 import os
+import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +31,21 @@ def open_session(path: Path, options: onnxruntime.SessionOptions | None = None) 
         raise ExportError(f"ONNX Runtime cannot load {path} ({first_line(error)}).") from error
 
 
+def _openvino(path: Path) -> Callable[[dict[str, Any]], Any]:
+    # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ModuleNotFoundError as error:
+        raise ExportError("This needs the `openvino` extra. Install it with: pip install openvino") from error
+    # On some CPUs it would otherwise run the float ops in bf16.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
+    return lambda arrays: compiled(arrays).to_tuple()
+
+
 class ExportedModel:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, runtime: str = "onnxruntime") -> None:
         self.session = open_session(path)
         metadata = self.session.get_modelmeta().custom_metadata_map
         if METADATA_KEY not in metadata:
@@ -42,6 +58,7 @@ class ExportedModel:
             )
         self.signature = Signature(**stored["signature"])
         self.input_types = {entry.name: entry.type for entry in self.session.get_inputs()}
+        self.run = _openvino(path) if runtime == "openvino" else functools.partial(self.session.run, None)
 
     def arrays(self, example: Example) -> dict[str, Any]:
         feeds = self.signature.feeds(example)
@@ -53,7 +70,7 @@ class ExportedModel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arrays = self.arrays(Example(args, kwargs))
         try:
-            outputs = self.session.run(None, arrays)
+            outputs = self.run(arrays)
         except Exception as error:
             shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
             raise ExportError(f"The file, which takes {shapes}, failed on this input: {error}") from error
@@ -62,7 +79,7 @@ class ExportedModel:
 
 def load(path: str | os.PathLike[str], runtime: str = "onnxruntime") -> ExportedModel:
     """Opens an exported file. The result takes and returns tensors as the model did."""
-    require_one_of("runtime", runtime, ["onnxruntime"])
+    require_one_of("runtime", runtime, ["onnxruntime", "openvino"])
     if not Path(path).is_file():
         raise ExportError(f"There is no file at {path}.")
-    return ExportedModel(Path(path))
+    return ExportedModel(Path(path), runtime)

@@ -105,7 +105,7 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-sig") -> list[Row]:
-    """The file's rows, cut down to `columns`, with spaces around each cell removed."""
+    """The file's rows, cut down to `columns`, with each run of white space as one space."""
     try:
         text = path.read_text(encoding)
     except (UnicodeError, LookupError) as error:
@@ -114,7 +114,7 @@ def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-s
         raise DataError(f"{path} cannot be opened ({error.strerror}).") from None
     read = _json_lines if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _delimited
     try:
-        rows = [(line, [cell.strip() for cell in cells]) for line, cells in read(text, columns)]
+        rows = [(line, [" ".join(cell.split()) for cell in cells]) for line, cells in read(text, columns)]
     except DataError as error:
         raise DataError(f"{path}: {error}") from None
     if not rows:

@@ -1,5 +1,6 @@
 """Labelled texts from the user's files, tokenized for a Hugging Face model."""
 
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -14,9 +15,12 @@ from qat.tasks.tables import Column, Row, read_columns
 
 
 def _class_name(label: str) -> str:
-    """`Positive` is `positive`, and a spreadsheet's `1.0` or `1,0` is `1`."""
-    whole = re.fullmatch(r"([+-]?\d+)([.,]0+)?", label)
-    return str(int(whole[1])) if whole else " ".join(label.casefold().split())
+    """`Positive` is `positive`, and a spreadsheet's `1.0`, `1,0` or `1.00E+00` is `1`. NaN is no label."""
+    try:
+        number = float(label.replace(",", "."))
+    except ValueError:
+        return label.casefold()
+    return "" if not math.isfinite(number) else str(int(number)) if number.is_integer() else str(number)
 
 
 def _in_order(name: str) -> tuple[int, str]:
@@ -51,18 +55,15 @@ class TextFiles(SplitData):
         self.encoding, self.val_share = encoding, val_share
 
     def _rows(self, path: Path) -> list[Row]:
-        rows = read_columns(path, self.columns, self.encoding)
+        cells = read_columns(path, self.columns, self.encoding)
+        rows = [(line, [_class_name(label), *texts]) for line, (label, *texts) in cells]
+        header = [str(column).casefold() for column in self.columns]
         for line, (label, *texts) in rows:
             if not label or not any(texts):
-                raise DataError(
-                    f"{path}: line {line} has no {'text' if label else 'label'}. Fill it in, or remove the row."
-                )
-            if (
-                _class_name(label) == _class_name(str(self.columns[0]))
-                and texts[0].casefold() == str(self.columns[1]).casefold()
-            ):
+                lacking = "text" if label else "label"
+                raise DataError(f"{path}: line {line} has no {lacking}. Fill it in, or remove the row.")
+            if label == header[0] and texts[0].casefold() == header[1]:
                 raise DataError(f"{path}: line {line} repeats the header. Remove it.")
-        rows = [(line, [_class_name(label), *texts]) for line, (label, *texts) in rows]
         line, (label, *_) = rows[0]
         counts = Counter(cells[0] for _, cells in rows)
         if isinstance(self.columns[0], int) and counts[label] == 1 and len(rows) > 2 * len(counts) and label.isalpha():
