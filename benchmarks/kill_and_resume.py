@@ -42,10 +42,12 @@ def wait_for_change(job: subprocess.Popen[bytes], path: Path) -> None:
         time.sleep(0.0002)
 
 
-def choose_kill(job: subprocess.Popen[bytes], chance: random.Random) -> tuple[int, signal.Signals, str]:
+def choose_kill(job: subprocess.Popen[bytes], chance: random.Random, in_save: bool) -> tuple[int, signal.Signals, str]:
     ranks = subprocess.run(["pgrep", "-P", str(job.pid)], capture_output=True, check=True).stdout.split()
     victims = {"job": -job.pid, "launcher": job.pid, "rank 0": int(ranks[0]), "rank 1": int(ranks[1])}
     victim, how = (chance.choice(list(victims)), chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM]))
+    if in_save:  # Anything gentler would let the save finish.
+        victim, how = chance.choice(["job", "rank 0"]), signal.SIGKILL
     return victims[victim], how, f"{how.name} to the {victim}"
 
 
@@ -63,9 +65,9 @@ def main() -> None:
             wait_for_change(job, saves / "last.ckpt")
             if job.poll() is not None:
                 sys.exit(f"The run ended before kill {number}:\n{Path(root, 'broken.log').read_text()[-3000:]}")
-            process, how, label = choose_kill(job, chance)
+            process, how, label = choose_kill(job, chance, in_save := number % 2 == 1)
             time.sleep(chance.uniform(0, 0.4))
-            if number % 2:
+            if in_save:
                 wait_for_change(job, saves / ".last.ckpt.partial")
             os.kill(process, how)
             job.wait(timeout=60)

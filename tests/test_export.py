@@ -77,6 +77,19 @@ def test_a_size_that_the_code_branches_on_is_fixed_and_not_silently_wrong():
         run(torch.randn(2, 3, 8, 7))
 
 
+def test_rounding_noise_on_a_single_output_does_not_fix_the_length():
+    layers = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), 3)
+    model = Wired(
+        lambda m, ids: m.out(m.layers(m.embed(ids))[:, 0]),
+        embed=nn.Embedding(99, 32),
+        layers=layers,
+        out=nn.Linear(32, 1),
+    )
+    ids = torch.randint(99, (1, 40))
+    report = qat.export(calibrated(model, ids, mapping=qat.QConfig.dynamic()), "model.onnx", ids)
+    assert all(isinstance(size, str) for (shape,) in [report.inputs.values()] for size in shape)
+
+
 def test_a_model_that_cannot_be_exported_gets_a_short_error():
     model = calibrated(Wired(lambda m, x: m.fc(x) if x.sum() > 0 else -m.fc(x), fc=nn.Linear(8, 2)), images())
     with pytest.raises(qat.QatError, match="cannot be exported") as error:

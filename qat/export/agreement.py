@@ -16,6 +16,10 @@ NOISE_FACTOR = 2.0
 LARGEST_TOLERANCE = 0.5
 
 
+def default_tolerance(quantization_error: float) -> float:
+    return min(BASE_TOLERANCE + NOISE_FACTOR * quantization_error, LARGEST_TOLERANCE)
+
+
 def _difference(a: Tensor, b: Tensor) -> Tensor:
     """Equal infinities and NaNs agree. Integers, such as class indices, differ by one or not at all."""
     same = (a == b) | (a.isnan() & b.isnan())
@@ -65,7 +69,7 @@ class Agreement:
     def _allowed(self, sums: _Sums) -> float:
         if self.tolerance is not None:
             return self.tolerance
-        return min(BASE_TOLERANCE + NOISE_FACTOR * sums.relative(sums.noise), LARGEST_TOLERANCE)
+        return default_tolerance(sums.relative(sums.noise))
 
     def summary(self) -> dict[str, Any]:
         """The figures of the output that is closest to its tolerance."""

@@ -1,6 +1,7 @@
 """Writes one module of a prepared model as an int8 file, with as many free dimensions as hold up."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from qat.engine.simulation import Simulation
 from qat.engine.structure import map_tensors
 from qat.errors import ExportError
 from qat.export import shapes
-from qat.export.agreement import Agreement
+from qat.export.agreement import Agreement, default_tolerance
 from qat.export.builder import markers
 from qat.export.capture import Captured, capture
 from qat.export.lowering import FloatLowering, Int8Lowering
@@ -22,6 +23,8 @@ from qat.export.runtime import FORMAT_VERSION, METADATA_KEY, ExportedModel
 
 #: Protocol buffers, and so a single ONNX file, end at 2 GiB.
 LARGEST_FILE = 2**31 - 2**24
+ENOUGH_VALUES = 256
+PROBE_MARGIN = 0.02
 
 
 class Candidate:
@@ -31,6 +34,7 @@ class Candidate:
         self, network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
     ) -> None:
         self.network, self.simulation, self.path = network, simulation, path
+        self.probes: list[Example] = []
         self.example = shapes.without_unit_batch(network, example)
         free = {dimension for dimension, size in shapes.sizes(self.example).items() if size > 1}
         free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
@@ -75,30 +79,37 @@ class Candidate:
             agreement.add(result, simulated, shapes.fresh(example)(self.network), source)
         return result
 
-    def compare_around(self, agreement: Agreement, example: Example, copies: int) -> None:
-        """With jittered copies too: a model with few outputs gives too little to judge by otherwise."""
+    def compare_around(self, agreement: Agreement, example: Example) -> None:
+        """With other inputs too, where a model's few outputs give too little to judge by."""
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x: torch.Tensor) -> torch.Tensor:
             return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
 
         self.compare(agreement, example)
-        for _ in range(copies if agreement.values < 256 else 0):
-            self.compare(agreement, map_tensors(jitter, example))
+        for other in (*self.probes, *(map_tensors(jitter, example) for _ in range(8))):
+            if agreement.values < ENOUGH_VALUES:
+                self.compare(agreement, other)
 
-    def _agrees(self, example: Example) -> bool:
+    def _errors(self, example: Example) -> tuple[float, float]:
+        """The relative errors of the file and of quantization itself."""
         agreement = Agreement(None)
         try:
-            self.compare_around(agreement, example, copies=8)
+            self.compare(agreement, example)
         except ExportError:
-            return False
-        return agreement.summary()["passed"]
+            return math.inf, 0.0
+        summary = agreement.summary()
+        return summary["relative_error"], summary["quantization_error"]
 
     def _failing_dimensions(self) -> set[shapes.Dimension]:
         """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
-        failing: set[shapes.Dimension] = set()
-        for group, example in shapes.other_sizes(self.example, self.captured.free, self.captured.beyond):
-            if not failing.issuperset(group) and shapes.runs(self.network, example) and not self._agrees(example):
-                failing.update(group)
-        # If the file is off at the traced size too, the sizes are not to blame.
-        return failing if failing and self._agrees(self.example) else set()
+        others = shapes.other_sizes(self.example, self.captured.free, self.captured.beyond)
+        probes = [(group, example) for group, example in others if shapes.runs(self.network, example)]
+        self.probes = [example for _, example in probes]
+        traced, *errors = map(self._errors, (self.example, *self.probes))
+        # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.
+        allowed = default_tolerance(PROBE_MARGIN + max(noise for _, noise in (traced, *errors)))
+        if traced[0] > allowed:
+            return set()  # The sizes are not to blame, and the check will say so.
+        failed = (group for (group, _), (error, _) in zip(probes, errors, strict=True) if error > allowed)
+        return {dimension for group in failed for dimension in group}

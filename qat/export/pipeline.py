@@ -117,7 +117,7 @@ def _check(
     candidate: Candidate, replica: nn.Module, example: Example, limits: Limits, evaluate: Evaluate | None, folder: Path
 ) -> Report:
     simulation, agreement = candidate.simulation, Agreement(limits.tolerance)
-    candidate.compare_around(agreement, example, copies=8)
+    candidate.compare_around(agreement, example)
     serving = Serving(candidate, agreement, folder)
     metrics: dict[str, dict[str, float]] = {variant: {} for variant in VARIANTS}
     contexts = (simulation.switched(fake_quant=False), simulation.switched(), serving.installed())

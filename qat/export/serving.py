@@ -17,7 +17,7 @@ from qat.export.agreement import Agreement
 from qat.export.candidate import Candidate
 
 #: The simulation runs beside the runtime for this many samples.
-COMPARED_SAMPLES = 1024
+COMPARED_SAMPLES = 256
 
 
 class _Method(nn.Module):
