@@ -159,6 +159,7 @@ def test_a_resume_needs_only_the_folder_and_keeps_one_wandb_history():
     main(["train", "run_dir=moved", "resume=true", "trainer.max_epochs=3"])
     assert len({record.run.run_id for record in records("moved") if record.HasField("run")}) == 1
     assert [row["trainer/global_step"] for row in history("moved") if "train/loss" in row] == list(range(9))
+    assert yaml.safe_load(Path("moved/config.yaml").read_text())["schedule"]["quantize_at"] == 1
     assert len(list(Path("moved").glob("logs/*/metrics.csv"))) >= 2
 
     last = Path("moved/checkpoints/last.ckpt")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from nets import Lit, images, loader, relative_error, same_state
+from lightning.pytorch.callbacks import ModelCheckpoint
+from nets import Lit, images, loader, relative_error, same_state, trainer
 
 import qat
 from qat.cli.ranks import free_port
@@ -51,6 +52,15 @@ def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
     for rank in (first, second):
         torch.testing.assert_close(rank["first"], 0.1 * loader(33).dataset.tensors[0][:16].mean((0, 2, 3)))
     assert all("the disk is gone" in message for message in failures)
+
+
+def test_spawned_ranks_export_and_hand_back_the_weights():
+    module, saving = Lit(), ModelCheckpoint(".", "last")
+    callbacks = qat.QuantizationAwareTraining(), qat.Int8Export(), qat.Resumable(), saving
+    trainer(*callbacks, devices=2, strategy="ddp_spawn").fit(module, loader(), loader())
+    restored = qat.restore(Lit(), "last.ckpt").eval()
+    assert torch.equal(restored.net.head.bias, module.net.head.bias)
+    assert relative_error(qat.load("export/model.onnx")(images()), restored(images())) < 0.02
 
 
 def test_fsdp2_trains_like_ddp_resumes_and_exports():

@@ -47,7 +47,9 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
             # Kept until the end: under SLURM, rank 0 serves this store.
             store = next(torch.distributed.rendezvous("env://", cluster.rank, cluster.per_node * cluster.nodes))[0]
             folder = run_folder.agree(store, cluster.rank, claim)
-        values = {**values, "run_dir": str(folder)}
+        # The start is stored as a number, or resuming for more epochs would take the model back to float.
+        schedule = {**values.get("schedule", {}), "quantize_at": _quantize_at(config)}
+        values = {**values, "run_dir": str(folder), "schedule": schedule}
         if cluster is None and count > 1:
             status = ranks.launch(count, {"values": values, "import_paths": import_paths})
             if status == 128 + signal.SIGTERM:
@@ -58,18 +60,22 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
             _fit(config, values, folder, cluster)
 
 
+def _quantize_at(config: Config) -> float | None:
+    schedule = config.schedule
+    if schedule.quantize_at is not None or not schedule.float_share or any(e.fake_quant for e in schedule.events):
+        return schedule.quantize_at
+    if config.init_from or config.trainer.get("max_steps", -1) != -1:
+        return 0
+    share = math.floor(schedule.float_share * (config.trainer.get("max_epochs") or 0))
+    before_freezes = [at - 1 for at in (schedule.freeze_bn_at, schedule.freeze_observers_at) if at is not None]
+    return max(min([share, *before_freezes]), 0)
+
+
 def _quantization(config: Config, modules: list[str], example: Example | None) -> QuantizationAwareTraining:
-    schedule = config.schedule.model_dump(exclude={"events", "float_share"})
-    epochs = config.trainer.get("max_epochs") or 0
-    if schedule["quantize_at"] is None and config.schedule.float_share and not config.init_from:
-        given = [at - 1 for at in (schedule["freeze_bn_at"], schedule["freeze_observers_at"]) if at is not None]
-        limited = config.trainer.get("max_steps", -1) != -1
-        schedule["quantize_at"] = (
-            0 if limited else max(min([math.floor(config.schedule.float_share * epochs), *given]), 0)
-        )
     return QuantizationAwareTraining(
         experiment.mapping_from(config.qconfig),
-        **schedule,
+        **config.schedule.model_dump(exclude={"events", "float_share", "quantize_at"}),
+        quantize_at=_quantize_at(config),
         events=[Event(**event.model_dump()) for event in config.schedule.events],
         modules=modules,
         example_inputs=example,
