@@ -210,6 +210,26 @@ def test_other_kinds_of_module(kind):
     assert relative_error(qat.load("export/model.onnx")(images()), module.eval()(images())) < 0.02
 
 
+def test_a_module_whose_setup_rebuilds_its_layers_validates_after_fit():
+    fitting, module = trainer(Qat(), callbacks.ModelCheckpoint(".", "last")), BuildsLate()
+    fitting.fit(module, loader(), loader())
+    expected = float(fitting.callback_metrics["val_loss"])
+    assert fitting.validate(module, loader(), "last.ckpt", verbose=False) == [{"val_loss": expected}]
+
+
+def test_a_short_runs_ranges_follow_the_shift_when_bn_freezes():
+    export = Int8Export()
+    trainer(Qat(), export, max_epochs=3).fit(Lit(), loader(scale=20), loader(scale=20))
+    assert export.report.agreement["quantization_error"] < 0.1
+
+
+def test_a_misspelt_monitor_fails_in_the_first_epoch():
+    fitting = trainer(Qat(), Int8Export(monitor="val_los"), max_epochs=5)
+    with pytest.raises(qat.QatError, match="Did you mean 'val_loss'"):
+        fitting.fit(Lit(), loader(), loader())
+    assert fitting.current_epoch == 0
+
+
 def test_a_float_checkpoint_resumes_past_the_freezes():
     trainer(callbacks.ModelCheckpoint(".", "float")).fit(Lit(), loader())
     trainer(Qat(freeze_observers_at=1), Int8Export(), max_epochs=3).fit(Lit(), loader(), ckpt_path="float.ckpt")

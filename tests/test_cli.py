@@ -190,12 +190,14 @@ def test_own_code_runs_from_a_checkpoint_only_where_it_is_trusted(model, monkeyp
     recipe = {"model": {"_target_": model}, "data": {"_target_": "user_code.Data"}, "trainer": {"max_epochs": 2}}
     Path("mine/recipes/own.yaml").write_text(yaml.safe_dump(recipe))
     main(["train", "--config-dir", "mine", "recipe=own", "logger=csv", "run_dir=a"])
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if not path.endswith("mine")])
+    del sys.modules["user_code"]
     main(["convert", "run_dir=a"])
     assert report_in(".")["metrics"] == report_in("a/export")["metrics"] != {}
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     assert f"asks to run {model}" in error_of("convert", "run_dir=a")
-    main(["plan", "run_dir=a", "trust_checkpoint=true"])
+    main(["plan", "--config-dir", "mine", "run_dir=a", "trust_checkpoint=true"])
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -1,16 +1,19 @@
 """Scores a LightningModule with its own validation code: in this process alone, on the CPU, on all the data."""
 
 import copy
+import math
 import os
 import sys
+from contextlib import nullcontext
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from rich.console import Console
+from rich.progress import Progress
 from torchmetrics import Metric
 
 from qat.errors import ExportError, QatError, first_line
@@ -44,6 +47,18 @@ class _LendingOptimizers(Callback):
         trainer.optimizers = []
 
 
+class _Bar(Callback):
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        total = sum(trainer.num_val_batches)
+        self.task = self.progress.add_task("Checking", total=None if math.isinf(total) else total)
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self.progress.advance(self.task)
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     """Stands in for a hook that has run already. Running it again could replace trained layers, or free data."""
 
@@ -51,6 +66,7 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 def validate(module: LightningModule, loaders: Any, datamodule: Any, like: Trainer | None = None) -> dict[str, float]:
     """`like` is the trainer whose batch limit, optimizers and taste for progress bars carry over."""
     progress = sys.stdout.isatty() and (like is None or like.progress_bar_callback is not None)
+    bar = Progress(console=Console(), transient=True)
     for metric in module.modules():
         if isinstance(metric, Metric):
             metric.reset()
@@ -61,6 +77,7 @@ def validate(module: LightningModule, loaders: Any, datamodule: Any, like: Train
     vars(data).update(skipped, val_dataloader=lambda: loaders)
     with (
         quietly(),
+        bar if progress else nullcontext(),
         TemporaryDirectory() as scratch,
         mock.patch.dict(os.environ),
         # The other ranks are waiting, and would never answer a collective of Lightning's or a metric's.
@@ -72,8 +89,8 @@ def validate(module: LightningModule, loaders: Any, datamodule: Any, like: Train
             devices=1,
             plugins=[LightningEnvironment()],
             logger=_ScratchLogger(scratch),
-            callbacks=[_LendingOptimizers(like.optimizers if like else []), *[RichProgressBar()] * progress],
-            enable_progress_bar=progress,
+            callbacks=[_LendingOptimizers(like.optimizers if like else []), _Bar(bar)],
+            enable_progress_bar=False,
             enable_checkpointing=False,
             inference_mode=False,
             limit_val_batches=like.limit_val_batches if like else None,

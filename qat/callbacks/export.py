@@ -31,7 +31,7 @@ class Int8Export(Callback):
     """
 
     def __init__(self, directory: str | os.PathLike[str] = "export", **limits: Any) -> None:
-        Limits(**limits)
+        Limits.named(limits)
         self.directory, self.limits = Path(directory), limits
         self.report: Report | None = None
         self._unsharded: LightningModule | None = None
@@ -79,6 +79,8 @@ class Int8Export(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A checkpoint may follow a training metric, which the check has no value for."""
         self._validated |= trainer._logger_connector.metrics["callback"].keys()
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            Limits(**self.limits).require_monitor(self._validated)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
@@ -124,7 +126,10 @@ class Int8Export(Callback):
         report.save(self.directory / "report.json")
         (self.directory / "failed_report.json").unlink(missing_ok=True)
         tracking.log_report(trainer.loggers, report, [path, self.directory / "report.json"], trainer.global_step)
-        rank_zero_info(f"Wrote and checked {path}.")
+        scores = (
+            f"{name} {figures[0]:.4g} in float, {figures[2]:.4g} in int8" for name, *figures in report.comparison()
+        )
+        rank_zero_info(f"Wrote and checked {path}: {'; '.join(scores)}.")
         for note in report.notes:
             rank_zero_warn(note)
         return report

@@ -76,6 +76,7 @@ class QuantizationAwareTraining(Callback):
         prepared = simulations_in(pl_module)
         keeps_plan = len(prepared) == 1 and self.mapping is None and self.target == "x86"
         names = list(prepared) if keeps_plan and not self.modules else self.modules
+        keeps_plan = keeps_plan and not simulation_of(pl_module).has_new_layers()  # `setup` may build them again.
         self.network, parts = choose_network(pl_module, names)
         network = pl_module.get_submodule(self.network)
         examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
@@ -124,6 +125,8 @@ class QuantizationAwareTraining(Callback):
         done = batches_done // trainer.accumulate_grad_batches / self.schedule.length.steps_per_epoch
         at = Position(trainer.current_epoch + done, trainer.global_step)
         phases = [self._phase(trainer, scope, at) for scope in self._scopes]
+        # A moving average would take dozens of steps to follow a sudden change, and clip until then.
+        self._calibrating = self.schedule.settling(at) or not any(phase.fake_quant for phase in phases)
         if phases == self._applied:
             return
         self._applied, simulation = phases, self.simulation
@@ -150,8 +153,7 @@ class QuantizationAwareTraining(Callback):
         self.simulation.observes_in_eval = False
         stepped = trainer.global_step != self._step_before or companions.refits_statistics(trainer)
         if stepped and any(phase.observe for phase in self._applied):
-            calibrating = not any(phase.fake_quant for phase in self._applied)
-            self.simulation.stepping.commit(widen=calibrating)
+            self.simulation.stepping.commit(widen=self._calibrating)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if all(phase.fake_quant for phase in self._applied) and (unseen := self.simulation.unseen()):

@@ -64,7 +64,9 @@ def run_with_hydra(command: str, overrides: list[str], config_dir: str | None, s
             flags, import_paths = ["--config-dir", str(folder)], [*import_paths, str(folder)]
         choices = [override for override in overrides if key_of(override) in groups]
         base = stored.starting_point(command, overrides, sweeps)
-        overrides = overrides if base is None else _on_top_of(base, overrides, groups)
+        if base is not None:
+            overrides = _on_top_of(base, overrides, groups)
+            import_paths = list(dict.fromkeys([*import_paths, *stored.remembered_paths(base)]))
         flags += ["--multirun"] * sweeps + ["--cfg", "job"] * show
         argv = ["qat", *flags, *(for_hydra(override, groups, sweeps) for override in overrides)]
         job = functools.partial(_job, command, import_paths, choices)

@@ -1,12 +1,16 @@
 """Builds the LightningModule and the data that a config describes."""
 
 import functools
+import inspect
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib import resources
 from typing import Any
 
 import torch
+import yaml
 from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
@@ -80,6 +84,9 @@ def build_experiment(config: Config, facts: dict[str, Any], with_weights: bool) 
     optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
     model = targets.build("model", section, {**facts, "optimizer": optimizer})
     if isinstance(model, LightningModule):
+        default = yaml.safe_load((resources.files("qat.conf") / "optimizer" / "adamw.yaml").read_bytes())
+        if config.optimizer != default and "optimizer" not in inspect.signature(type(model)).parameters:
+            warnings.warn(f"optimizer.* has no effect: {type(model).__name__} configures its own.", stacklevel=1)
         return Experiment(model, config.qconfig.only, model)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")

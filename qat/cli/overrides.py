@@ -1,8 +1,10 @@
 """Rewrites `KEY=VALUE` arguments, as users type them, into Hydra's override grammar."""
 
+import difflib
 import re
 from collections.abc import Collection
 
+from qat.cli.main import COMMANDS
 from qat.errors import ConfigError
 
 #: Hydra's grammar would stumble over a space, a bracket or `=` in these.
@@ -35,7 +37,11 @@ def for_hydra(override: str, groups: Collection[str], sweeps: bool) -> str:
     """A value may add its key: the typed config then judges it, and can suggest the nearest name."""
     key, value = key_of(override), override.partition("=")[2]
     if "=" not in override and not override.startswith("~"):
-        raise ConfigError(f"{override!r} is not an override. Write KEY=VALUE, as in recipe={override}.")
+        commands = difflib.get_close_matches(override, COMMANDS, n=1)
+        hint = (
+            f"Did you mean the command {commands[0]!r}?" if commands else f"Write KEY=VALUE, as in recipe={override}."
+        )
+        raise ConfigError(f"{override!r} is not an override. {hint}")
     if key in groups or key.startswith("hydra") or override.startswith("~") or "@" in key:
         return override
     values = value.split(",") if sweeps and not re.search(r"""[\[{('"]""", value) else [value]

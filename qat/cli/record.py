@@ -22,7 +22,6 @@ class RunRecord(Callback):
         # Only the example's shapes are kept: a checkpoint should carry no training data.
         blank = None if example is None else tuple(map_tensors(torch.ones_like, example))
         self.entry = {"config": config, "facts": facts, "example": blank, "wandb_run_id": self.run_id}
-        stored.remember(config)
         if not (folder / "checkpoints" / "last.ckpt").exists():
             self._write()
 
@@ -55,6 +54,11 @@ class BestCheckpoint(ModelCheckpoint):
             hint = nearest(self.monitor, trainer.callback_metrics)
             raise ConfigError(f"export.monitor={self.monitor} is not a metric that validation logs. {hint}")
         super().on_validation_end(trainer, pl_module)
+
+    def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
+        """A tie goes to the later epoch, which has trained for longer as int8."""
+        ties = current is not None and self.best_model_score is not None and bool(current == self.best_model_score)
+        return super().check_monitor_top_k(trainer, current) or ties
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The run's folder may have moved, and Lightning would then forget the best score."""

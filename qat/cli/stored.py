@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,12 +53,18 @@ def _receipt(section: Any) -> Path:
     return platformdirs.user_state_path("lightning-qat") / "trained" / digest
 
 
-def remember(config: dict[str, Any]) -> None:
+def remember(config: dict[str, Any], import_paths: list[str]) -> None:
     """Notes that this user ran this code with these arguments, so that their own checkpoints open at once."""
     for receipt in (_receipt(config[name]) for name in _BUILT if _foreign(config.get(name))):
         with contextlib.suppress(OSError):  # Without a receipt, opening only asks for trust_checkpoint=true.
             receipt.parent.mkdir(parents=True, exist_ok=True)
-            receipt.touch()
+            receipt.write_text(os.pathsep.join(import_paths))
+
+
+def remembered_paths(config: dict[str, Any]) -> list[str]:
+    """Where that code was imported from. The checkpoint itself has no say in this."""
+    receipts = (_receipt(config[name]) for name in _BUILT if _foreign(config.get(name)))
+    return [path for receipt in receipts if receipt.exists() for path in receipt.read_text().split(os.pathsep) if path]
 
 
 def _require_trust(config: dict[str, Any], overrides: list[str], path: Path) -> None:

@@ -17,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from qat.callbacks.export import Int8Export
 from qat.callbacks.resume import LastCheckpoint, Resumable
 from qat.callbacks.training import QuantizationAwareTraining
-from qat.cli import display, experiment, ranks, run_folder, trainer
+from qat.cli import display, experiment, ranks, run_folder, stored, trainer
 from qat.cli.record import BestCheckpoint, RunRecord
 from qat.cli.schema import Config
 from qat.config.schedule import Event
@@ -50,6 +50,7 @@ def train(config: Config, values: dict[str, Any], import_paths: list[str]) -> No
         # The start is stored as a number, or resuming for more epochs would take the model back to float.
         schedule = {**values.get("schedule", {}), "quantize_at": _quantize_at(config)}
         values = {**values, "run_dir": str(folder), "schedule": schedule}
+        stored.remember(values, import_paths)
         if cluster is None and count > 1:
             status = ranks.launch(count, {"values": values, "import_paths": import_paths})
             if status == 128 + signal.SIGTERM:
@@ -129,7 +130,11 @@ def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cl
         sys.exit(128 + signal.SIGTERM)
     except FailedCheck as error:
         display.show_report(error.report)
-        raise FailedCheck(f"{error} The checkpoints are kept in {last.parent}.", error.report) from None
+        raise FailedCheck(
+            f"{error} The checkpoints are kept in {last.parent}. Train for longer or leave layers in float; to accept "
+            "this model, run qat convert with a wider export.* limit.",
+            error.report,
+        ) from None
     finally:
         trainer.finish_loggers(loggers, status)
     if lightning.is_global_zero and export.report is not None:

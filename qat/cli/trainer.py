@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.plugins import environments
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from qat.cli import schema, targets
-from qat.cli.display import EpochLines
+from qat.cli.display import EpochLines, LiveBar
 from qat.cli.ranks import Cluster
 from qat.errors import ConfigError, first_line, nearest
 
@@ -82,7 +81,7 @@ def build_trainer(settings: dict[str, Any], cluster: Cluster | None, callbacks: 
         targets.build("trainer.callbacks", each) for each in (extra.values() if isinstance(extra, dict) else extra)
     ]
     if settings.get("enable_progress_bar", True):
-        extra.append(RichProgressBar() if sys.stdout.isatty() else EpochLines())
+        extra.append(LiveBar() if sys.stdout.isatty() else EpochLines())
     # Lightning announces its devices and advertises its services at this level.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     try:

@@ -121,6 +121,12 @@ class Schedule:
         soon = Position(at.epoch + ahead / self.length.steps_per_epoch, at.step + ahead)
         return any(e.fake_quant and covers(e.scope, module) and soon.reached(e) for e in self.events)
 
+    def settling(self, at: Position) -> bool:
+        """Whether fake-quant has just started or BN just frozen. Both shift activations at once."""
+        behind = self.calibration_steps - 0.5
+        earlier = Position(at.epoch - behind / self.length.steps_per_epoch, at.step - behind)
+        return any((e.fake_quant or e.freeze_bn) and at.reached(e) and not earlier.reached(e) for e in self.events)
+
     def check(self, modules: Collection[str], quantized: Collection[str]) -> None:
         """Refuses a schedule that cannot give the `quantized` modules a trained int8 form."""
         for event in self.events:

@@ -82,7 +82,8 @@ def require_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
     }
     if found := [f"{kind} {', '.join(keys[:3])}" for kind, keys in problems.items() if keys]:
         raise CheckpointError(
-            f"The checkpoint is from another model: it {'; it '.join(found)}. Build the model that it is from."
+            f"The checkpoint is from another model: it {'; it '.join(found)}. Build the model that it is from, "
+            "and call its setup first if it builds layers there."
         )
 
 
@@ -108,7 +109,8 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
     weights, module, stored = split(checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint))
     if not stored:
         raise CheckpointError(
-            "The checkpoint holds no quantization. Load it with load_state_dict, then call qat.prepare."
+            "The checkpoint holds no quantization. Train on from it with `qat train init_from=FILE`, or load it with "
+            "load_state_dict and call qat.prepare."
         )
     plan = state.stored_plan(stored)
     is_network = _under(weights, module).keys() == _own_weights(model).keys()

@@ -129,6 +129,10 @@ class Simulation:
     def quantized_modules(self) -> list[str]:
         return list(dict.fromkeys(site.module for site in self.index.active.values()))
 
+    def has_new_layers(self) -> bool:
+        modules = dict(self.root.named_modules())
+        return any(modules.get(s.module) is not self.scopes[s.module].module for s in self.plan.sites if s.layer)
+
     def unseen(self) -> list[str]:
         seen = self.ranges.bounds(slice(self.ranges.activations))[2].tolist()
         return [quantizer.name for quantizer, known in zip(self.plan.quantizers, seen, strict=True) if not known]

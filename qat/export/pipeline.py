@@ -30,6 +30,10 @@ from qat.files import replacing
 Evaluate = Callable[[Any], Mapping[str, float]]
 
 
+#: A relative error that well-trained int8 models stay under.
+FAR_FROM_FLOAT = 0.3
+
+
 class FailedCheck(ExportError):
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
@@ -57,7 +61,7 @@ def export(
     `Limits`. If a check fails this raises, and a file that was at `path` stays as it was.
     """
     example = as_examples(example_inputs, example_kwargs)[0]
-    path, checked_limits = onnx_path(path), Limits(**limits)
+    path, checked_limits = onnx_path(path), Limits.named(limits)
     return export_replica(cpu_replica(unwrapped(model)), "", path, example, checked_limits, evaluate)
 
 
@@ -141,6 +145,11 @@ def _check(
     if serving.used_other_files:
         notes.append("The evaluation calls the model in other ways than the example, so it ran exports of those calls.")
     summary = agreement.summary()
+    if summary["quantization_error"] > FAR_FROM_FLOAT:
+        notes.append(
+            f"The int8 outputs are {summary['quantization_error']:.0%} away from those of the same weights in float. "
+            "Compare the metrics, and train for longer or leave layers in float if int8 is worse."
+        )
     failures = limits.failures(summary, metrics, max(serving.samples.values(), default=0))
     return Report(
         format_version=FORMAT_VERSION,

@@ -2,11 +2,12 @@
 
 import json
 import math
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from qat.errors import ConfigError, nearest
+from qat.errors import ConfigError, nearest, require_one_of
 from qat.export.signature import Record
 from qat.files import replacing
 
@@ -47,6 +48,16 @@ class Limits:
             if not (getattr(self, name) or 0) >= 0:
                 raise ConfigError(f"{name}={getattr(self, name)!r} is not allowed. Use a number from 0 up.")
 
+    @classmethod
+    def named(cls, limits: dict[str, Any]) -> "Limits":
+        for name in limits:
+            require_one_of("limit", name, (field.name for field in fields(cls)))
+        return cls(**limits)
+
+    def require_monitor(self, metrics: Collection[str]) -> None:
+        if self.monitor is not None and self.monitor not in metrics:
+            raise ConfigError(f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics)}")
+
     def failures(self, agreement: dict[str, Any], metrics: dict[str, dict[str, float]], samples: int) -> list[str]:
         found = []
         if not agreement["passed"]:
@@ -56,8 +67,7 @@ class Limits:
             )
         if self.monitor is None or not metrics["int8"]:
             return found
-        if self.monitor not in metrics["int8"]:
-            raise ConfigError(f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics['int8'])}")
+        self.require_monitor(metrics["int8"])
         int8 = metrics["int8"][self.monitor]
         for variant, name in (("simulated", "metric_tolerance"), ("float", "max_drop")):
             reference, limit = metrics[variant][self.monitor], getattr(self, name)

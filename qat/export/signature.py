@@ -116,7 +116,7 @@ class Signature:
         if tensors.keys() != set(self.inputs):
             raise ExportError(
                 f"The file takes the tensors {self.inputs}, and this call has {list(tensors)}. "
-                "Export it with an example that has the inputs you need."
+                "Pass torch tensors, or export it with an example that has the inputs you need."
             )
         for name, value in _constants(arguments).items():
             if value != self.constants.get(name):

@@ -55,7 +55,13 @@ class Classification(LightningModule):
 
     def _logits(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, labels = split_batch(batch)
-        return tensors_in(inputs(self.model))[0].float(), labels
+        logits = tensors_in(inputs(self.model))[0].float()
+        if labels.is_floating_point() or labels.shape != logits.shape[:1] + logits.shape[2:]:
+            raise DataError(
+                f"An nn.Module is trained as a classifier, and these labels ({labels.dtype}, {list(labels.shape)}) "
+                f"are no class indices for outputs of {list(logits.shape)}. For other tasks, give a LightningModule."
+            )
+        return logits, labels.long()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         logits, labels = self._logits(batch)
@@ -67,7 +73,8 @@ class Classification(LightningModule):
         logits, labels = self._logits(batch)
         self.accuracy.update((logits.argmax(dim=1) == labels).float())
         self.loss.update(F.cross_entropy(logits, labels, reduction="none"))
-        self.log_dict({"val/accuracy": self.accuracy, "val/loss": self.loss}, prog_bar=True, batch_size=len(labels))
+        self.log("val/accuracy", self.accuracy, prog_bar=True, batch_size=len(labels))
+        self.log("val/loss", self.loss, batch_size=len(labels))
 
     def configure_optimizers(self) -> Any:
         optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])

@@ -47,7 +47,9 @@ def optional_library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"This needs the `{name}` extra. Install it with: pip install {name}") from error
+        raise ConfigError(
+            f"This needs the `{name}` extra. Run pip install {name}, or QAT_EXTRAS={name} ./launch.sh."
+        ) from error
 
 
 def _download_failed(name: str, error: Exception) -> ConfigError:
@@ -60,6 +62,8 @@ def _download_failed(name: str, error: Exception) -> ConfigError:
 def torchvision_model(name: str, num_classes: int, pretrained: bool = True) -> nn.Module:
     import torchvision
 
+    if "." in name or "/" in name:
+        raise ConfigError(f"model.name={name} is not one of torchvision's. For a timm model, add model=timm.")
     require_one_of("model.name", name, torchvision.models.list_models(torchvision.models))
     model = torchvision.models.get_model(name, num_classes=num_classes)
     if not pretrained:
