@@ -12,17 +12,22 @@ import torch
 Key = TypeVar("Key", bound=Hashable)
 
 
-def interleaved_seconds(steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3) -> dict[Key, float]:
-    """The median time of each step. They take turns, so that a busy moment hits them alike."""
+def interleaved_seconds(
+    steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3, repeats: int = 1
+) -> dict[Key, float]:
+    """The median time of each step. They take turns, so that a busy moment hits them alike.
+
+    Short steps need `repeats` in a row: the threads of one runtime spin for a while, and slow the next one down.
+    """
     times: dict[Key, list[float]] = {key: [] for key in steps}
     for _ in range(warmup + rounds):
-        for key, step in steps.items():
+        for key, step in (item for item in steps.items() for _ in range(repeats)):
             start = time.perf_counter()
             step()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             times[key].append(time.perf_counter() - start)
-    return {key: statistics.median(samples[warmup:]) for key, samples in times.items()}
+    return {key: statistics.median(samples[warmup * repeats :]) for key, samples in times.items()}
 
 
 def training_step(model: torch.nn.Module, x: torch.Tensor, bf16: bool = False) -> Callable[[], None]:

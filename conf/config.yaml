@@ -5,7 +5,7 @@ defaults:
   - model: small_resnet
   - data: digits
   - task: classification
-  - qconfig: static
+  - qconfig: auto
   - schedule: default
   - optimizer: adamw
   - trainer: default

@@ -16,8 +16,7 @@ from wandb_log import history, records
 
 import qat
 from qat.cli.main import builtin_choices, main
-from qat.cli.overrides import RULE_FIELDS
-from qat.cli.schema import Rule, validated
+from qat.cli.schema import validated
 
 SHORT = ["trainer.max_epochs=2", "trainer.limit_train_batches=3", "model.width=8", "logger=csv"]
 
@@ -86,10 +85,6 @@ def test_help_imports_nothing_heavy():
 def test_every_recipe_and_option_composes(choice, capsys):
     main(["train", choice, "--cfg"])
     assert validated(yaml.safe_load(capsys.readouterr().out)).model["_target_"]
-
-
-def test_the_rule_fields_are_listed_alike():
-    assert set(RULE_FIELDS) == set(Rule.model_fields)
 
 
 @pytest.mark.parametrize(

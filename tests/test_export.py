@@ -141,9 +141,11 @@ def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
 def test_a_float_lstm_shows_in_the_report(monkeypatch):
     monkeypatch.setattr(kernels, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
     model = Wired(lambda m, x: m.fc(m.lstm(x)[0]), lstm=nn.LSTM(8, 50, batch_first=True), fc=nn.Linear(50, 40))
-    report, _ = exported(calibrated(model, torch.randn(2, 5, 8)), torch.randn(2, 5, 8))
+    x, mapping = torch.randn(2, 5, 8), qat.QConfigMapping().set_module_name("lstm", None)
+    report, _ = exported(calibrated(model, x, mapping=mapping), x)
     assert "LSTM" in report.ops["float"]
     assert "LSTM" in report.notes[0]
+    assert "a small recurrent layer" in exported(calibrated(model, x), x)[0].notes[0]
 
 
 def test_the_int8_metric_comes_from_the_file():

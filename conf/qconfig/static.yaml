@@ -1,2 +1,1 @@
 scheme: static
-target: x86

@@ -5,7 +5,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
@@ -15,9 +15,9 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from torch import nn
 
 from qat.cli import targets
-from qat.cli.schema import Config, QConfigs, Rule
+from qat.cli.schema import Config, Grid, QConfigs, Rule
 from qat.config.mapping import QConfigMapping
-from qat.config.qconfig import QConfig
+from qat.config.qconfig import PARTS, QConfig
 from qat.engine.examples import Example
 from qat.engine.structure import map_tensors
 from qat.errors import ConfigError, DataError
@@ -37,14 +37,21 @@ class Experiment:
 
 
 def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
-    inherited = defaults.model_dump(include=set(Rule.model_fields))
-    if rule is not defaults and inherited["scheme"] == "float":
-        inherited["scheme"] = "static"
-    settings = inherited | rule.model_dump(include=set(Rule.model_fields), exclude_unset=True)
-    scheme = settings.pop("scheme")
-    if scheme in ("dynamic", "weight_only"):
-        return getattr(QConfig, scheme)(weight_bits=settings["weight_bits"], per_channel=settings["per_channel"])
-    return {"float": None, "float16": QConfig.float16(), "static": QConfig.static(**settings)}[scheme]
+    inherited, own = (each.model_dump(include=set(Rule.model_fields), exclude_unset=True) for each in (defaults, rule))
+    if inherited.get("scheme") == "float":
+        del inherited["scheme"]
+    settings = inherited | own
+    scheme = settings.pop("scheme", "auto")
+    if scheme == "float":
+        return None
+    layer = {key: value for key, value in settings.items() if key in Grid.model_fields and key != "fixed_range"}
+    for name in settings.keys() & PARTS:
+        settings[name] = None if settings[name] is None else QConfig.static(**(layer | settings[name]))
+    if scheme in ("auto", "static"):
+        # Only a static recurrent layer has parts, so naming one asks for that.
+        return replace(QConfig.static(**settings), scheme="static" if settings.keys() & PARTS else scheme)
+    preset = getattr(QConfig, scheme)
+    return preset(**{key: value for key, value in settings.items() if key in inspect.signature(preset).parameters})
 
 
 def mapping_from(section: QConfigs) -> QConfigMapping:

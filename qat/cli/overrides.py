@@ -5,18 +5,14 @@ import re
 from collections.abc import Collection
 
 from qat.cli.main import COMMANDS
+from qat.cli.schema import NAME_GUARD, Rule
+from qat.config.qconfig import PARTS
 from qat.errors import ConfigError
 
 #: Hydra's grammar would stumble over a space, a bracket or `=` in these.
 _PATHS = ("run_dir", "checkpoint", "output", "file", "init_from", "data.root", "data.train", "data.val")
-_NAMED_RULES = re.compile(r"qconfig\.(modules)\.(.+?)(?:\.(\w+))?$")
-#: Keeps a rule for `layer1.0` from replacing the one for `layer1`, and `0.10` from being read as a number.
-NAME_GUARD = "/"
-#: The settings of one rule. `schema.Rule` has the same names, and is too slow to import here.
-RULE_FIELDS = (
-    *("scheme", "weight_bits", "per_channel", "weight_observer"),
-    *("activation_bits", "observer", "momentum", "symmetric", "fixed_range"),
-)
+_PATTERNS = ("data.label_pattern", "data.val_pattern")
+_MODULE_RULES = "qconfig.modules."
 
 
 def key_of(override: str) -> str:
@@ -33,6 +29,15 @@ def _quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
 
 
+def _module_rule(path: str, value: str) -> str:
+    """A module's name has dots of its own. `sigmoid` and `tanh` are common names, so here they count as modules."""
+    names = path.split(".")
+    fields = Rule.model_fields.keys() - {"sigmoid", "tanh"}
+    while len(names) > 1 and names[-1] in fields:
+        value, fields = f"{{{names.pop()}:{value}}}", fields & set(PARTS)
+    return f"{{{NAME_GUARD}{'.'.join(names)}:{value}}}"
+
+
 def for_hydra(override: str, groups: Collection[str], sweeps: bool) -> str:
     """A value may add its key: the typed config then judges it, and can suggest the nearest name."""
     key, value = key_of(override), override.partition("=")[2]
@@ -45,11 +50,8 @@ def for_hydra(override: str, groups: Collection[str], sweeps: bool) -> str:
     if key in groups or key.startswith("hydra") or override.startswith("~") or "@" in key:
         return override
     values = value.split(",") if sweeps and not re.search(r"""[\[{('"]""", value) else [value]
-    if key in _PATHS and value != "null" and not value.startswith(("'", '"')):
+    if key in (*_PATHS, *_PATTERNS) and value != "null" and not value.startswith(("'", '"')):
         values = [_quoted(each) for each in values]
-    if rule := _NAMED_RULES.match(key):
-        section, name, field = rule.groups()
-        name, field = (name, field) if field in RULE_FIELDS else (".".join(filter(None, (name, field))), None)
-        settings = [f"{{{field}:{each}}}" if field else each for each in values]
-        key, values = f"qconfig.{section}", [f"{{{NAME_GUARD}{name}:{each}}}" for each in settings]
+    if key.startswith(_MODULE_RULES):
+        key, values = _MODULE_RULES[:-1], [_module_rule(key.removeprefix(_MODULE_RULES), each) for each in values]
     return f"++{key}={','.join(values)}"

@@ -5,29 +5,46 @@ from typing import Annotated, Any, Literal, get_args
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from qat.cli.overrides import NAME_GUARD
 from qat.errors import ConfigError, nearest
 
+#: Keeps a rule for `layer1.0` from replacing the one for `layer1`, and `0.10` from being read as a number.
+NAME_GUARD = "/"
+
 Bits = Annotated[int, Field(ge=2, le=8)]
-Scheme = Literal["static", "dynamic", "weight_only", "float16", "float"]
+Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16", "float"]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Rule(Section):
-    """What a rule leaves out, it takes from the top of the qconfig section."""
+class Grid(Section):
+    """The settings of activations."""
 
-    scheme: Scheme = "static"
-    weight_bits: Bits = 8
-    per_channel: bool = True
-    weight_observer: Literal["current", "moving_average", "min_max"] = "current"
-    activation_bits: Bits = 8
+    activation_bits: Annotated[int, Field(ge=2, le=16)] = 8
     observer: Literal["moving_average", "min_max"] = "moving_average"
     momentum: Annotated[float, Field(gt=0, le=1)] = 0.1
     symmetric: bool = False
     fixed_range: tuple[float, float] | None = None
+
+
+#: A part of a recurrent layer takes what it leaves out from its layer. None leaves it in float.
+Part = Annotated[Grid | None, BeforeValidator(lambda part: None if part == "float" else part)]
+
+
+class Rule(Grid):
+    """What a rule leaves out, it takes from the top of the qconfig section."""
+
+    scheme: Scheme = "auto"
+    weight_bits: Bits = 8
+    per_channel: bool = True
+    weight_observer: Literal["current", "moving_average", "min_max"] = "current"
+    split_gates: bool = False
+    linear_output: Part = Grid()
+    sigmoid: Part = Grid()
+    tanh: Part = Grid()
+    cell_state: Part = Grid()
+    hidden_state: Part = Grid()
 
 
 def _as_settings(rule: Any) -> Any:
@@ -138,7 +155,7 @@ def _section_at(location: tuple[Any, ...]) -> Any:
     for key in location[:-1]:
         if key in section.model_fields:
             annotation = section.model_fields[key].annotation
-            section = (get_args(annotation) or (annotation,))[-1]
+            section = [kind for kind in get_args(annotation) or (annotation,) if kind is not type(None)][-1]
     return section
 
 

@@ -22,8 +22,9 @@ _BUILT = ("model", "data", "task", "optimizer")
 #: What belongs to one command, and not to the run.
 _PER_COMMAND = ("run_dir", "resume", "checkpoint", "output", "file", "trust_checkpoint")
 _OWN_CODE = re.compile(
-    r"qat\.tasks\.(models\.(SmallResNet|torchvision_model|timm_model|huggingface_classifier)"
-    r"|small_images\.(Digits|FashionMNIST)|image_folder\.ImageFolder|text\.TextFiles|classification\.Classification)"
+    r"qat\.tasks\.(models\.(SmallResNet|RecurrentClassifier|torchvision_model|timm_model|huggingface_classifier)"
+    r"|small_images\.(Digits|FashionMNIST)|image_folder\.ImageFolder|text\.TextFiles|audio\.AudioFolder"
+    r"|classification\.Classification)"
     r"|torch\.optim\.[A-Z]\w+"
 )
 

@@ -21,7 +21,7 @@ class QConfigMapping:
     """
 
     def __init__(self) -> None:
-        self.global_qconfig: QConfig | None = QConfig.static()
+        self.global_qconfig: QConfig | None = QConfig()
         self.object_types: dict[ObjectType, QConfig | None] = {}
         self.name_regexes: dict[str, QConfig | None] = {}
         self.names: dict[str, QConfig | None] = {}

@@ -6,18 +6,21 @@ from typing import Any, Literal, get_args
 
 from qat.errors import ConfigError, require_one_of
 
-Scheme = Literal["static", "dynamic", "weight_only", "float16"]
+#: `auto` is dynamic for recurrent layers and static for all else.
+Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16"]
 ActivationObserver = Literal["moving_average", "min_max"]
 WeightObserver = Literal["current", "moving_average", "min_max"]
+#: The values inside a static recurrent layer that can have a qconfig of their own.
+PARTS = ("linear_output", "sigmoid", "tanh", "cell_state", "hidden_state")
 
 
-def _check_grid(kind: str, bits: int, momentum: float, limits: tuple[int, int] | None) -> None:
-    if not isinstance(bits, int) or not 2 <= bits <= 8:
-        raise ConfigError(f"{kind}_bits={bits!r} is not allowed. Use a whole number from 2 to 8.")
+def _check_grid(kind: str, bits: int, most: int, momentum: float, limits: tuple[int, int] | None) -> None:
+    if not isinstance(bits, int) or not 2 <= bits <= most:
+        raise ConfigError(f"{kind}_bits={bits!r} is not allowed. Use a whole number from 2 to {most}.")
     if not 0 < momentum <= 1:
         raise ConfigError(f"momentum={momentum!r} is not allowed. Use a value above 0 and up to 1.")
-    if limits is not None and not (limits[0] <= 0 < limits[1] and limits[1] - limits[0] <= 255):
-        raise ConfigError(f"{kind} limits={limits!r} must include 0 and hold at most 256 integers.")
+    if limits is not None and not (limits[0] <= 0 < limits[1] and limits[1] - limits[0] < 2**most):
+        raise ConfigError(f"{kind} limits={limits!r} must include 0 and hold at most {2**most} integers.")
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Activations:
 
     def __post_init__(self) -> None:
         require_one_of("observer", self.observer, get_args(ActivationObserver))
-        _check_grid("activation", self.bits, self.momentum, self.limits)
+        _check_grid("activation", self.bits, 16, self.momentum, self.limits)
         if self.fixed_range is not None:
             low, high = self.fixed_range
             if not (low <= 0 <= high and low < high and math.isfinite(high - low)):
@@ -51,6 +54,11 @@ class Activations:
         low, high = self.integer_range
         return high - low
 
+    @property
+    def wide(self) -> bool:
+        """Whether it takes more than 8 bits, for which CPU runtimes have no integer kernels."""
+        return self.steps > 255
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -65,7 +73,7 @@ class Weights:
 
     def __post_init__(self) -> None:
         require_one_of("weight_observer", self.observer, get_args(WeightObserver))
-        _check_grid("weight", self.bits, self.momentum, self.limits)
+        _check_grid("weight", self.bits, 8, self.momentum, self.limits)
         if self.limits is not None and not (-128 <= self.limits[0] < 0 and self.limits[1] <= 127):
             raise ConfigError(f"weight limits={self.limits!r} must be signed and lie within (-128, 127).")
 
@@ -85,12 +93,25 @@ class Weights:
 class QConfig:
     """A scheme with its grids. Build one with `static`, `dynamic`, `weight_only` or `float16`."""
 
-    scheme: Scheme = "static"
+    scheme: Scheme = "auto"
     activations: Activations = field(default_factory=Activations)
     weights: Weights = field(default_factory=Weights)
+    #: Whether each gate of a recurrent layer has its own ranges, for its linear output and its weights.
+    split_gates: bool = False
+    #: The grids of those `PARTS` that do not inherit `activations`. None leaves a part in float.
+    parts: tuple[tuple[str, Activations | None], ...] = ()
 
     def __post_init__(self) -> None:
         require_one_of("scheme", self.scheme, get_args(Scheme))
+        for name, spec in self.parts:
+            require_one_of("part", name, PARTS)
+            if (name, spec) == ("hidden_state", None):
+                raise ConfigError("hidden_state feeds an integer product, so it cannot be float. Give it 16 bits.")
+
+    def part(self, name: str) -> Activations | None:
+        """A layer's `fixed_range` is that of its output, which is the hidden state."""
+        inherited = self.activations if name == "hidden_state" else replace(self.activations, fixed_range=None)
+        return dict(self.parts).get(name, inherited)
 
     @classmethod
     def static(
@@ -104,19 +125,30 @@ class QConfig:
         weight_bits: int = 8,
         per_channel: bool = True,
         weight_observer: WeightObserver = "current",
+        split_gates: bool = False,
+        **parts: "QConfig | None",
     ) -> "QConfig":
-        """Integer weights and activations, with activation ranges found in training."""
+        """Integer weights and activations, with activation ranges found in training.
+
+        `parts` gives a static qconfig, or None for float, to any of the `PARTS` of a recurrent layer.
+        """
+        for name, part in parts.items():
+            require_one_of("argument", name, (*PARTS, *cls.static.__annotations__.keys() - {"parts", "return"}))
+            if part is not None and getattr(part, "scheme", None) not in ("auto", "static"):
+                raise ConfigError(f"{name}={part!r} is not allowed. Use qat.QConfig.static(...), or None for float.")
         bounds: Any = None if fixed_range is None else tuple(fixed_range)
         return cls(
             "static",
             Activations(observer, momentum, activation_bits, symmetric, bounds),
             Weights(weight_observer, momentum, weight_bits, per_channel),
+            split_gates,
+            tuple((name, part.activations if part else None) for name, part in sorted(parts.items())),
         )
 
     @classmethod
-    def dynamic(cls, *, weight_bits: int = 8, per_channel: bool = True) -> "QConfig":
+    def dynamic(cls, *, weight_bits: int = 8, per_channel: bool = True, split_gates: bool = False) -> "QConfig":
         """Integer weights; a linear layer takes its input's range from each batch, at run time too."""
-        return cls("dynamic", weights=Weights(bits=weight_bits, per_channel=per_channel))
+        return cls("dynamic", weights=Weights(bits=weight_bits, per_channel=per_channel), split_gates=split_gates)
 
     @classmethod
     def weight_only(cls, *, weight_bits: int = 8, per_channel: bool = True) -> "QConfig":

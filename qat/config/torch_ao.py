@@ -61,8 +61,8 @@ def _observer(factory: Any) -> Any:
 def _statistics(observer: Any) -> dict[str, Any]:
     if _name(observer) not in _OBSERVERS:
         raise _refuse(observer, "there is no such observer here")
-    if observer.quant_max - observer.quant_min > 255:
-        raise _refuse(observer, f"{observer.dtype} is wider than 8 bits")
+    if observer.quant_max - observer.quant_min >= 2**16:
+        raise _refuse(observer, f"{observer.dtype} is wider than 16 bits")
     return {"observer": _OBSERVERS[_name(observer)], "momentum": getattr(observer, "averaging_constant", 1.0)}
 
 

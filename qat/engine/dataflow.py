@@ -42,7 +42,7 @@ class Dataflow:
         self.fused: set[Node] = set()
         self.groups: dict[Node, Group] = {}
         for node in graph.nodes.values():
-            heads = node.role in ("weighted", "own_range", "batch_norm", "clamp")
+            heads = node.role in ("weighted", "own_range", "batch_norm", "clamp") or node.recurrence
             if heads and node.in_eval and not node.constant and node not in self.fused:
                 self.groups[node] = self._group(node)
         self.group_ending = {group.tail: group for group in self.groups.values()}

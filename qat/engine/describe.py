@@ -13,8 +13,9 @@ def _weight(site: Site) -> str:
         return ""
     if site.layer.scheme == "float16":
         return "fp16"
+    unit = "channel" if site.layer.spec.per_channel else "gate" if site.layer.blocks > 1 else "tensor"
     lowest, highest = site.layer.spec.integer_range
-    return f"{lowest}..{highest} per {'channel' if site.layer.spec.per_channel else 'tensor'}"
+    return f"{lowest}..{highest} per {unit}"
 
 
 def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
@@ -34,6 +35,8 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
         ranges += [] if site.output is None else [shown("out", site.output)]
         rows.append((site.name, site.status, _weight(site), ", ".join(ranges), site.rule, site.note))
+        points = (index for sweep in site.sweeps for _, index in sweep.points)
+        rows += [(simulation.plan.quantizers[i].name, site.status, "", shown("out", i), site.rule, "") for i in points]
     return rows
 
 

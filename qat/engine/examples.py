@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from qat.engine.structure import map_tensors
 from qat.errors import ConfigError
@@ -25,7 +26,8 @@ class Example(NamedTuple):
             dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
             return tensor.detach().to(weight.device, dtype, copy=True)
 
-        return map_tensors(place, self)
+        placed = map_tensors(place, self)
+        return map_tensors(lambda packed: packed._replace(batch_sizes=packed.batch_sizes.cpu()), placed, PackedSequence)
 
 
 def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
@@ -34,7 +36,8 @@ def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
         return inputs
     if isinstance(inputs, Mapping):
         return Example((), {**inputs, **(kwargs or {})})
-    args = () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    args = () if inputs is None else tuple(inputs) if several else (inputs,)
     return Example(args, dict(kwargs or {}))
 
 

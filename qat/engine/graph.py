@@ -18,6 +18,13 @@ class TracedWeight:
 
 
 @dataclass
+class TracedRecurrence:
+    kind: str
+    directions: int
+    sweeps: list[list[TracedWeight]]
+
+
+@dataclass
 class TracedBatchNorm:
     tensors: tuple[str | None, ...]
     eps: float
@@ -60,6 +67,7 @@ class Node:
     single_output: bool = True
     dimensions: int = 0
     weight: TracedWeight | None = None
+    recurrence: TracedRecurrence | None = None
     batch_norm: TracedBatchNorm | None = None
     clamp: tuple[float, float] | None = None
 

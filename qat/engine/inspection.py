@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine.graph import Node, TracedBatchNorm, TracedWeight
+from qat.engine.graph import Node, TracedBatchNorm, TracedRecurrence, TracedWeight
 from qat.engine.layer_call import PRODUCTS, LayerCall, stored_operands
 from qat.engine.op import Arguments
+from qat.engine.recurrent_call import RecurrentCall
+from qat.engine.structure import tensors_in
 from qat.engine.table import clamp_bounds
 from qat.engine.values import Origins
 
@@ -22,6 +24,8 @@ def inspect_site(
     role = arguments.op.role
     if role == "weighted" and (in_eval or not node.in_eval):
         node.weight = _weight(function, arguments, origins)
+    elif role == "recurrent":
+        node.recurrence = _recurrence(RecurrentCall(function, arguments), origins)
     elif role == "clamp":
         node.clamp = clamp_bounds(arguments)
     elif role == "batch_norm" and in_eval:
@@ -57,6 +61,15 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
     if arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1 or arguments.get("max_norm"):
         return None
     return TracedWeight(weight_name, shape, left)
+
+
+def _recurrence(call: RecurrentCall, origins: Origins) -> TracedRecurrence | None:
+    if any(origins.of(tensor).weight is None for tensor in tensors_in(call.sweeps)):
+        return None
+    sweeps = [
+        [TracedWeight(origins.of(w).weight or "", tuple(w.shape), False) for w in s.matrices] for s in call.sweeps
+    ]
+    return TracedRecurrence(call.kind, call.directions, sweeps)
 
 
 def _batch_norm(arguments: Arguments, module: nn.Module) -> TracedBatchNorm | None:

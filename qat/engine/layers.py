@@ -33,20 +33,21 @@ def weight_extremes(layer: Layer, weight: Tensor, gain: Tensor | None) -> Tensor
     """What a weight's observer collects: (-min, max) of each channel, or of the whole folded weight."""
     rows = weight.detach().flatten(1).float()
     if not layer.spec.per_channel:
-        rows = (rows if gain is None else rows * gain.detach()[:, None]).reshape(1, -1)
+        rows = (rows if gain is None else rows * gain.detach()[:, None]).reshape(layer.blocks, -1)
     return torch.stack((-rows.amin(dim=1), rows.amax(dim=1)), dim=1).flatten()
 
 
 def resolve(
     layer: Layer,
-    call: LayerCall,
+    weight: Tensor,
+    bias: Tensor | None,
     affine: tuple[Tensor, Tensor] | None,
     folds: bool,
     input_scale: Tensor | None,
     observed: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Operands:
     """`affine` is the batch norm that follows, and `observed` the bounds from the weight's observer."""
-    weight, bias = call.weight, call.bias
+    unfolded = weight
     if affine is not None and folds:
         gain, shift = affine
         bias = (shift if bias is None else bias * gain + shift).to(weight.dtype)
@@ -54,30 +55,34 @@ def resolve(
     if layer.scheme == "float16":
         return Operands(weight, bias)
 
-    own_peaks = weights.channel_peaks(call.weight)
+    own_peaks = weights.channel_peaks(unfolded)
     magnitude = None if affine is None else affine[0].detach().abs()
     peaks = own_peaks if magnitude is None else own_peaks * magnitude
     if observed is not None:
         low, high, seen = observed
-        kept = torch.maximum(-low, high)
+        kept, seen = (each.repeat_interleave(len(peaks) // len(seen)) for each in (torch.maximum(-low, high), seen))
         peaks = torch.where(seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks)
     if layer.fold is not None and not folds:
         # The batch norm runs after us, so the bias is not yet the one that is exported.
-        scale = weights.weight_scale(peaks, layer.spec, None, None)
+        scale = weights.weight_scale(peaks, layer.spec, layer.blocks, None, None)
         if magnitude is not None:
             # The folded grid, seen from before the fold. The cap keeps a channel with gamma near 0 learning.
             scale = torch.minimum(scale / magnitude, own_peaks).clamp(min=MIN_SCALE)
         return Operands(weight, bias, scale)
-    scale = weights.weight_scale(peaks, layer.spec, bias, input_scale)
+    scale = weights.weight_scale(peaks, layer.spec, layer.blocks, bias, input_scale)
     return Operands(weight, bias, scale, None if input_scale is None else scale * input_scale)
 
 
+def simulated_weight(layer: Layer, operands: Operands) -> Tensor:
+    if operands.scale is None:
+        return weights.fake_float16(operands.weight)
+    return weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec)
+
+
 def simulate(layer: Layer, call: LayerCall, operands: Operands) -> Tensor:
-    weight, bias, scale, bias_scale = operands
-    if scale is None:
-        return call.run(call.input, weights.fake_float16(weight), bias)
+    bias, bias_scale = operands.bias, operands.bias_scale
     if bias is not None and bias_scale is not None:
         bias = weights.fake_quantize_bias(bias, bias_scale)
     dynamic = layer.scheme == "dynamic" and call.input.numel() > 0
     input = fake_quantize_dynamically(call.input) if dynamic else call.input
-    return call.run(input, weights.fake_quantize_weight(weight, scale, layer.spec), bias)
+    return call.run(input, simulated_weight(layer, operands), bias)

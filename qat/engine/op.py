@@ -8,6 +8,7 @@ from torch import Tensor
 
 Role = Literal[
     "weighted",  # has a weight to quantize
+    "recurrent",  # has several, and values inside that can have ranges
     "batch_norm",  # folds into the layer before it
     "clamp",  # ReLU and ReLU6: fuse into the quantizer of the op before them
     "own_range",  # makes new values, so its output has a range of its own

@@ -19,7 +19,7 @@ class Placement:
             qconfig = self.qconfig(head)
             if qconfig is None or qconfig.scheme != "static" or head.name in LOOKUPS or head.op is None:
                 continue
-            if head.role == "weighted":
+            if head.role in ("weighted", "recurrent"):
                 self.static.add(head)
             elif head in flow.masked or not head.single_output or flow.keeps_range(head):
                 continue
@@ -67,7 +67,7 @@ class Placement:
 
     def has_output_range(self, group: Group) -> bool:
         head = group.head
-        if head not in self.static or group.tail in self.flow.returned:
+        if head not in self.static or head.recurrence or group.tail in self.flow.returned:
             return False
         # An int8 matrix product can give floats at no cost; an int8 convolution cannot.
         may_give_floats = head.role == "weighted" and head.name not in ("conv1d", "conv2d", "conv3d")
@@ -86,7 +86,7 @@ class Placement:
             return "opaque" if node.name == "opaque" else "not in the op table"
         if node in self.flow.masked:
             return "an attention mask or masked scores"
-        if node.op.role == "weighted" and node.weight is None:
+        if node.op.role in ("weighted", "recurrent") and node.weight is None:
             return "has no fixed weight"
         if node.role == "keeps_range" or self.flow.keeps_range(node):
             return "its input is float"

@@ -18,6 +18,8 @@ class Quantizer:
     #: The bounds of the ReLU or ReLU6 fused into it. None stands for no bound.
     floor: float | None = None
     ceiling: float | None = None
+    #: Beyond these bounds the op that follows gives the same result, so the range stops there.
+    useful: tuple[float | None, float | None] = (None, None)
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Layer:
     #: Whether the weight is the left operand of a matrix product.
     left: bool = False
     fold: Fold | None = None
+    #: A weight that is not quantized per channel has a scale for each of this many blocks of rows: its gates.
+    blocks: int = 1
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,17 @@ class Input:
     quantizer: int
     #: Whether the value arrives in float, and not already on the quantizer's grid.
     own: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One direction of one layer of a recurrent site."""
+
+    #: The sites of its matrices: input to hidden, hidden to hidden, and the projection if there is one.
+    matrices: tuple[int, ...]
+    #: The quantizer of each point that `numerics.cells` names, where it has one.
+    points: tuple[tuple[str, int], ...]
+    split_gates: bool
 
 
 Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_range", "float"]
@@ -74,6 +89,7 @@ class Site:
     inputs: tuple[Input, ...] = ()
     layer: Layer | None = None
     output: int | None = None
+    sweeps: tuple[Sweep, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,5 +116,5 @@ class Plan:
 
     def quantization(self) -> dict[str, object]:
         """What decides the numbers, by name. Plans that agree in this can share their ranges."""
-        layers = {s.name: (s.layer.shape, s.layer.scheme, s.layer.spec) for s in self.sites if s.layer}
+        layers = {s.name: (k.shape, k.scheme, k.spec, k.blocks) for s in self.sites if (k := s.layer)}
         return {"the target": self.target, **layers, **{q.name: q.spec for q in self.quantizers}}

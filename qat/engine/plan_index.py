@@ -10,6 +10,10 @@ from qat.engine.scope import scope_key
 from qat.numerics.ranges import Observed
 
 
+def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
 class PlanIndex:
     def __init__(self, plan: Plan) -> None:
         self.flow = Flow(plan.edges, plan.unrolled)
@@ -26,13 +30,11 @@ class PlanIndex:
         self.observed_names = [quantizer.name for quantizer in plan.quantizers]
         self.weight_entries: dict[int, int] = {}
         for quantizer in plan.quantizers:
-            floor = -math.inf if quantizer.floor is None else quantizer.floor
-            ceiling = math.inf if quantizer.ceiling is None else quantizer.ceiling
-            self.observed.append(Observed(quantizer.spec, clamp=(floor, ceiling)))
+            clamp, useful = _bounds(quantizer.floor, quantizer.ceiling), _bounds(*quantizer.useful)
+            self.observed.append(Observed(quantizer.spec, clamp=clamp, useful=useful))
         for site in plan.sites:
             if site.layer and site.layer.spec.observer != "current":
                 self.weight_entries[site.id] = len(self.observed)
-                self.observed.append(
-                    Observed(site.layer.spec, site.layer.shape[0] if site.layer.spec.per_channel else 1)
-                )
+                rows = site.layer.shape[0] if site.layer.spec.per_channel else site.layer.blocks
+                self.observed.append(Observed(site.layer.spec, rows))
                 self.observed_names.append(f"{site.name} weight")

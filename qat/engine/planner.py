@@ -1,7 +1,9 @@
 """Turns the traced graph, the mapping and the target into a plan."""
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +18,7 @@ from qat.engine.graph import Graph, Node, Value
 from qat.engine.layer_call import LOOKUPS, PRODUCTS
 from qat.engine.placement import Placement
 from qat.engine.plan import Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
+from qat.engine.recurrent_planner import plan_recurrence
 from qat.engine.rules import Rules
 from qat.errors import ConfigError
 
@@ -34,12 +37,15 @@ class Planner:
         self.shared_inputs: dict[Any, int] = {}
 
     def plan(self, roots: tuple[str, ...]) -> Plan:
-        groups = [group for group in self.flow.groups.values() if self._qconfig(group.head)]
+        quantized = [group for group in self.flow.groups.values() if self._qconfig(group.head)]
+        groups = [group for group in quantized if not group.head.recurrence]
         for group in groups:
             if self.placement.has_output_range(group):
                 self.outputs[group.tail] = self._output_quantizer(group)
         layers = self._layers()
         sites = {node: site for group in groups for node, site in self._group_sites(group, layers).items()}
+        ids = itertools.count(max(*self.graph.nodes, *self.graph.calls) + 1)
+        expanded = {g.head: self._recurrent_sites(g.head, ids) for g in quantized if g.head.recurrence}
         # Arithmetic on integers and scalars is of no interest, but a site is listed whatever it takes.
         steps = set(self.graph.flow.edges.values())
         listed = [n for n in self.ops if n.id in steps or (n.dimensions > 0 and not n.constant)]
@@ -47,12 +53,12 @@ class Planner:
         return Plan(
             self.target,
             roots,
-            tuple(sites.get(node) or self._plain_site(node) for node in listed),
+            tuple(site for n in listed for site in expanded.get(n) or [sites.get(n) or self._plain_site(n)]),
             tuple(self.quantizers),
             tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None, c.method) for c in calls),
             tuple((*key, step) for key, step in self.graph.flow.edges.items()),
             tuple(sorted(self.graph.flow.unrolled)),
-            self._lenient_modules(list(sites)),
+            self._lenient_modules([*sites, *expanded]),
         )
 
     def _qconfig(self, node: Node) -> QConfig | None:
@@ -86,7 +92,8 @@ class Planner:
             if any(producer in self.flow.masked for producer in self.flow.producers(values)) and not node.weight:
                 continue
             grid = self._arriving_grid(values)
-            too_fine = grid is not None and node.weight and self.quantizers[grid].spec.steps > spec.steps
+            multiplies = node.weight or node.recurrence
+            too_fine = grid is not None and multiplies and self.quantizers[grid].spec.steps > spec.steps
             if grid is not None and not too_fine:
                 inputs.append(Input(slot, grid, own=False))
                 continue
@@ -112,7 +119,7 @@ class Planner:
         return layers
 
     def _scheme(self, node: Node) -> Any:
-        scheme = (self._qconfig(node) or QConfig()).scheme
+        scheme = (self._qconfig(node) or QConfig.static()).scheme
         # A lookup has no arithmetic, and CPU runtimes have no fast dynamic convolution.
         no_kernel = node.name in LOOKUPS or (scheme == "dynamic" and node.name not in PRODUCTS)
         return "weight_only" if no_kernel and scheme != "float16" else scheme
@@ -155,6 +162,16 @@ class Planner:
             return {}
         fused = [node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node]
         return {head: site, **{node: self._site(node, "fused", f"into {site.name}") for node in fused}}
+
+    def _recurrent_sites(self, node: Node, ids: Iterator[int]) -> list[Site]:
+        qconfig = self._qconfig(node)
+        assert qconfig is not None and node.recurrence is not None
+        static, spec = qconfig.scheme == "static", qconfig.weights
+        if static or qconfig.scheme == "dynamic":
+            spec = spec.capped(target_named(self.target).weight_peak)
+        status: Any = "int8" if static else qconfig.scheme
+        site = self._site(node, status, inputs=self._inputs(node) if static else ())
+        return plan_recurrence(site, node.recurrence, qconfig, spec, self._add, ids)
 
     def _plain_site(self, node: Node) -> Site:
         if self.flow.keeps_range(node) and self._arriving_grid(node.inputs[0]) is not None:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -131,4 +132,7 @@ class Rules:
         choice = by_name or by_type or by_op or self.for_module(node.module)
         # A stronger rule changes how a requested op is quantized, and does not withdraw the request.
         requested = any(c and c.specific and c.qconfig is not None for c in (by_name, by_type, by_op))
-        return choice._replace(specific=requested)
+        qconfig = choice.qconfig
+        if qconfig is not None and qconfig.scheme == "auto":
+            qconfig = replace(qconfig, scheme="dynamic" if node.role == "recurrent" else "static")
+        return Choice(qconfig, choice.rule, requested)

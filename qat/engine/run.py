@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine import layers
+from qat.config.schedule import FLOAT
+from qat.engine import layers, recurrence
 from qat.engine.flow import module_label
 from qat.engine.layer_call import LayerCall
 from qat.engine.op import Arguments, Op
 from qat.engine.plan import Fold, Layer, Site
+from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.scope import ON_PARAMETER, Frame, Scope, Walker
 from qat.engine.table import IN_PLACE
 from qat.errors import UnknownSiteError
-from qat.numerics.activations import extremes, fake_quantize
+from qat.numerics.activations import extremes, fake_quantize, fake_quantize_dynamically
 from qat.numerics.batch_norm import synchronized_batch_norm
 from qat.numerics.ranges import many_ranks
 
@@ -33,6 +35,7 @@ class Run(Walker):
         self.observing = observing
         self.found: dict[int, Tensor] = {}
         self.folded: set[int] = set()
+        self.matrices: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
         self._read_ranges()
 
     def _read_ranges(self) -> None:
@@ -42,6 +45,7 @@ class Run(Walker):
         """A run that carries on from this point, without observing."""
         resumed = copy.copy(self)
         resumed.observing, resumed.folded, resumed.frame = False, set(self.folded), copy.copy(self.frame)
+        resumed.matrices = {}
         return resumed
 
     def require_folds_finished(self) -> None:
@@ -63,6 +67,8 @@ class Run(Walker):
             call = self.index.entries.get(scope.key)
         else:
             call = self._advance(self.frame, module_label(scope.key))
+            if call is None and isinstance(scope.module, nn.RNNCellBase):
+                call = self.index.entries.get(scope.key)  # The example may have run its loop only once.
         return call, self.index.wholes.get(scope.key)
 
     def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,6 +120,8 @@ class Run(Walker):
     def _compute(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:
         if arguments.op.role == "batch_norm":
             return self._batch_norm(site, function, arguments)
+        if arguments.op.role == "recurrent":
+            return self._recurrent(site, RecurrentCall(function, arguments))
         if site is None or site.layer is None:
             return arguments.call(function)
         return self._layer(site, site.layer, function, arguments)
@@ -153,14 +161,46 @@ class Run(Walker):
             self.folded.add(fold.site)
         return self.apply_layer(site, layer, call, affine, folds)
 
-    def resolve(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> layers.Operands:
+    def resolve(self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool) -> layers.Operands:
         ranges, entry = self.simulation.ranges, self.index.weight_entries.get(site.id)
         observed = None if entry is None else ranges.bounds(ranges.rows(entry))
-        input_scale = self.scales[site.inputs[0].quantizer] if site.inputs else None
-        return layers.resolve(layer, call, affine, folds, input_scale, observed)
+        # With a wide input the layer runs in float, so its bias needs no int32 grid.
+        narrow = site.inputs and not self.simulation.plan.quantizers[site.inputs[0].quantizer].spec.wide
+        input_scale = self.scales[site.inputs[0].quantizer] if narrow else None
+        return layers.resolve(layer, weight, bias, affine, folds, input_scale, observed)
 
     def apply_layer(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Tensor:
-        return layers.simulate(layer, call, self.resolve(site, layer, call, affine, folds))
+        return layers.simulate(layer, call, self.resolve(site, layer, call.weight, call.bias, affine, folds))
+
+    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
+        phase = FLOAT if site is None or call.input.numel() == 0 else self.phases[site.module]
+        if site is None or not (phase.fake_quant or (self.observing and phase.observe)):
+            return call.function(*call.args)
+        pairs = zip(site.sweeps, call.sweeps, strict=True)
+        matrices = [list(map(self._matrix, sweep.matrices, tensors.matrices)) for sweep, tensors in pairs]
+        if site.status == "int8" or (site.status == "dynamic" and phase.fake_quant):
+            return recurrence.simulate(site, call, matrices, self.quantize, self._feed)
+        return call.run_with(matrices)
+
+    def _matrix(self, id: int, weight: Tensor) -> Tensor:
+        """A recurrent layer's weight on its grid. A cell in a loop rounds it once, and not at every step."""
+        site, key = self.index.active[id], (id, torch.is_grad_enabled())
+        if key in self.matrices and self.matrices[key][0] is weight:
+            return self.matrices[key][1]
+        layer, phase, result = site.layer, self.phases[site.module], weight
+        assert layer is not None
+        if self.observing and phase.observe and id in self.index.weight_entries:
+            self._note(self.index.weight_entries[id], layers.weight_extremes(layer, weight, None))
+        if phase.fake_quant:
+            result = layers.simulated_weight(layer, self.resolve(site, layer, weight, None, None, False))
+        self.matrices[key] = weight, result
+        return result
+
+    def _feed(self, id: int, x: Tensor) -> Tensor:
+        site = self.index.active[id]
+        if site.status == "dynamic":
+            return fake_quantize_dynamically(x)
+        return self.quantize(site.inputs[0].quantizer, x) if site.inputs[0].own else x
 
     def _can_fold(self, fold: Fold) -> bool:
         module, frame = self.simulation.scopes[fold.module].module, self.frame

@@ -34,13 +34,13 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(value)]
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of the structure with each tensor replaced, in the order of `tensors_in`."""
-    if isinstance(value, Tensor):
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """A copy of the structure with each tensor, or each holder of that `kind`, replaced in order."""
+    if isinstance(value, kind):
         return function(value)
-    if not tensors_in(value):
+    if isinstance(value, Tensor) or not tensors_in(value):
         return value
-    mapped = {key: map_tensors(function, member) for key, member in (members(value) or {}).items()}
+    mapped = {key: map_tensors(function, member, kind) for key, member in (members(value) or {}).items()}
     if isinstance(value, tuple | list):
         build: Any = getattr(value, "_make", type(value))
         return build(mapped.values())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qat.engine.attention import multi_head_attention
 from qat.engine.op import Arguments, Op, Role
+from qat.numerics.cells import GATES
 
 BY_FUNCTION: dict[Callable[..., Any], list[Op]] = {}
 BY_MODULE_TYPE: dict[type, Op] = {}
@@ -65,6 +66,9 @@ add_row(Op("embedding_bag", "weighted", (F.embedding_bag,), _LOOKUP, operands=()
 _STATISTICS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
 add_row(Op("batch_norm", "batch_norm", (F.batch_norm,), _STATISTICS, fresh=True))
 add_row(Op("attention", "composite", (F.multi_head_attention_forward,), decomposition=multi_head_attention))
+for _kind in GATES:
+    for _name in (_kind, f"{_kind}_cell"):
+        add_row(Op(_name, "recurrent", (getattr(torch, _name),), applies=lambda arguments: not arguments.kwargs))
 
 _row("relu", "clamp", "input inplace")
 _row("relu6", "clamp", "input inplace")

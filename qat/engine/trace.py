@@ -122,7 +122,7 @@ class Tracer(Walker):
         assert self.frame is not None
         op = arguments.op
         weights = None
-        if op.role == "weighted":
+        if op.role in ("weighted", "recurrent"):
             known = [(self.origins.of(t).weight, t) for t in tensors_in((arguments.args, arguments.kwargs))]
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
         node = self._node(self._step(label, weights), op.name, op)

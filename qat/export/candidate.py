@@ -19,6 +19,7 @@ from qat.export.agreement import Agreement, default_tolerance
 from qat.export.builder import markers
 from qat.export.capture import Captured, capture
 from qat.export.lowering import FloatLowering, Int8Lowering
+from qat.export.packing import padded, taking_lengths
 from qat.export.runtime import FORMAT_VERSION, METADATA_KEY, ExportedModel
 
 #: Protocol buffers, and so a single ONNX file, end at 2 GiB.
@@ -35,7 +36,8 @@ class Candidate:
     ) -> None:
         self.network, self.simulation, self.path = network, simulation, path
         self.probes: list[Example] = []
-        self.example = shapes.without_unit_batch(network, example)
+        self.simulate = taking_lengths(network)
+        self.example = shapes.without_unit_batch(self.simulate, padded(example))
         free = {dimension for dimension, size in shapes.sizes(self.example).items() if size > 1}
         free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
         while True:
@@ -51,7 +53,8 @@ class Candidate:
             free -= failing
 
     def quantizers(self) -> set[int]:
-        return {node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")}
+        marked = {node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")}
+        return marked.union(*(recurrence.quantizers() for recurrence in self.captured.frozen.recurrences))
 
     def _write(self, captured: Captured) -> None:
         model = self._described(Int8Lowering(captured, self.simulation).lower())
@@ -73,10 +76,11 @@ class Candidate:
 
     def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
         """Adds the example to the agreement, and returns the runtime's result."""
+        example = padded(example)
         result = example(self.runtime)
-        simulated = shapes.fresh(example)(self.network)
+        simulated = shapes.fresh(example)(self.simulate)
         with self.simulation.switched(fake_quant=False):
-            agreement.add(result, simulated, shapes.fresh(example)(self.network), source)
+            agreement.add(padded(result), simulated, shapes.fresh(example)(self.simulate), source)
         return result
 
     def compare_around(self, agreement: Agreement, example: Example) -> None:
@@ -104,7 +108,7 @@ class Candidate:
     def _failing_dimensions(self) -> set[shapes.Dimension]:
         """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
         others = shapes.other_sizes(self.example, self.captured.free, self.captured.beyond)
-        probes = [(group, example) for group, example in others if shapes.runs(self.network, example)]
+        probes = [(group, example) for group, example in others if shapes.runs(self.simulate, example)]
         self.probes = [example for _, example in probes]
         traced, *errors = map(self._errors, (self.example, *self.probes))
         # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.

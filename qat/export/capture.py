@@ -17,19 +17,21 @@ from qat.engine.examples import Example
 from qat.engine.simulation import Simulation
 from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ExportError, QatError, first_line
-from qat.export.emit import Emitting, Freezing, FrozenLayers
+from qat.export.emit import Emitting
+from qat.export.frozen import Freezing, Frozen
+from qat.export.packing import packing_symbolically, taking_lengths
 from qat.export.quiet import quietly
 from qat.export.shapes import Dimension, fresh
 from qat.export.signature import Signature
 
-OPSET = 20
+OPSET = 21
 _LARGEST_PROBE = 1025
 
 
 @dataclass
 class Captured:
     model: ir.Model
-    layers: FrozenLayers
+    frozen: Frozen
     signature: Signature
     #: The dimensions that came out free.
     free: set[Dimension]
@@ -44,13 +46,14 @@ class _Flat(nn.Module):
         self.fill = lambda tensors: map_tensors(lambda _: next(tensors), example)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensors_in(self.fill(iter(tensors))(self.network)))
+        with packing_symbolically():
+            return tuple(tensors_in(self.fill(iter(tensors))(taking_lengths(self.network))))
 
 
 @contextmanager
-def _running_as(simulation: Simulation, kind: Any, layers: FrozenLayers) -> Iterator[None]:
+def _running_as(simulation: Simulation, kind: Any, frozen: Frozen) -> Iterator[None]:
     executions: Counter[int] = Counter()
-    with mock.patch.object(simulation, "make_run", lambda owner, _: kind(owner, layers, executions)):
+    with mock.patch.object(simulation, "make_run", lambda owner, _: kind(owner, frozen, executions)):
         yield
 
 
@@ -99,15 +102,15 @@ def _beyond_bounds(program: torch.export.ExportedProgram, free: set[Dimension]) 
 
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
     """Export fixes those of the `free` dimensions that the model itself fixes."""
-    layers: FrozenLayers = {}
-    with _running_as(simulation, Freezing, layers):
-        signature = Signature.of(network.forward, example, fresh(example)(network))
+    frozen = Frozen()
+    with _running_as(simulation, Freezing, frozen):
+        signature = Signature.of(network.forward, example, fresh(example)(taking_lengths(network)))
     tensors = tuple(tensors_in(fresh(example)))
     auto = torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
     try:
         with quietly(), redirect_stderr(StringIO()):
-            with _running_as(simulation, Emitting, layers), _keeping_len_free(network):
+            with _running_as(simulation, Emitting, frozen), _keeping_len_free(network):
                 flat = _Flat(network, example).eval()
                 program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
             names: dict[str, Any] = {"input_names": signature.inputs, "output_names": signature.outputs}
@@ -124,4 +127,4 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
     _name_dimensions(exported.model, signature.inputs)
     shapes = [value.shape or () for value in exported.model.graph.inputs]
     found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
-    return Captured(exported.model, layers, signature, found, _beyond_bounds(program, found))
+    return Captured(exported.model, frozen, signature, found, _beyond_bounds(program, found))

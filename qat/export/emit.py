@@ -5,51 +5,22 @@ The markers carry no numbers. `lowering` makes both the int8 file and its float 
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qat.engine.layer_call import PRODUCTS, LayerCall, swap_channels
-from qat.engine.layers import Operands
 from qat.engine.op import Arguments, Op
 from qat.engine.plan import Layer, Site
+from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
+from qat.export.frozen import Frozen
 
 DOMAIN = "qat"
-
-
-@dataclass
-class FrozenLayer:
-    """One execution of a weighted site, with the numbers that the simulation used."""
-
-    site: Site
-    layer: Layer
-    operands: Operands
-    folded: bool
-    #: Whether the op takes its output channels in dimension 1, as a transposed conv with one group does.
-    swapped: bool
-
-
-#: By site and by how often that site had run before.
-FrozenLayers = dict[tuple[int, int], FrozenLayer]
-
-
-class Freezing(Run):
-    """An ordinary eval run that keeps each layer's operands, however the model computed its weight."""
-
-    def __init__(self, simulation: Simulation, frozen: FrozenLayers, executions: Counter[int]) -> None:
-        super().__init__(simulation, observing=False)
-        self.frozen, self.executions = frozen, executions
-
-    def resolve(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Operands:
-        operands = super().resolve(site, layer, call, affine, folds)
-        swapped = call.transposed and call.groups == 1
-        self.frozen[site.id, self.executions[site.id]] = FrozenLayer(site, layer, operands, folds, swapped)
-        self.executions[site.id] += 1
-        return operands
+#: Counts the recurrent calls among the executions, as those in float have no site.
+_RECURRENCES = -1
 
 
 def _marker(kind: str, inputs: list[Tensor], shape: Any, **attributes: int) -> Tensor:
@@ -62,7 +33,7 @@ class Emitting(Run):
     # The runtime picks an int8 kernel only where it sees each input's grid.
     requantizes = True
 
-    def __init__(self, simulation: Simulation, frozen: FrozenLayers, executions: Counter[int]) -> None:
+    def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
         super().__init__(simulation, observing=False)
         self.frozen, self.executions = frozen, executions
 
@@ -85,7 +56,7 @@ class Emitting(Run):
 
     def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
         key = {"site": site.id, "execution": self.executions[site.id]}
-        frozen = self.frozen[site.id, self.executions[site.id]]
+        frozen = self.frozen.layers[site.id, self.executions[site.id]]
         self.executions[site.id] += 1
         if frozen.folded and layer.fold is not None:
             self.folded.add(layer.fold.site)
@@ -100,3 +71,27 @@ class Emitting(Run):
             weight = swap_channels(weight, call.groups)
         bias = None if frozen.operands.bias is None else _marker("Bias", [], shape[:1], **key)
         return call.run_stored(call.input, weight, bias)
+
+    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
+        """One marker for the whole op, in float too: torch would unroll it over the example's length."""
+        x, lengths = call.input, call.batch_sizes
+        x = lengths.unpacked(x) if lengths else x.transpose(0, 1) if call.batch_first else x
+        for each in call.state:
+            torch._check(each.shape[-2] == x.shape[-2])
+        shapes: list[Any] = [[*x.shape[:-1], call.directions * call.sweeps[0].matrices[1].shape[1]]] * (
+            not call.is_cell
+        )
+        shapes += [list(each.shape) for each in call.state]
+        outputs = torch.onnx.ops.symbolic_multi_out(
+            f"{DOMAIN}::Recurrent",
+            [x, *call.state, *([lengths.lengths] if lengths else [])],
+            {"execution": self.executions[_RECURRENCES]},
+            dtypes=[torch.float32] * len(shapes),
+            shapes=shapes,
+            version=1,
+        )
+        self.executions[_RECURRENCES] += 1
+        if call.is_cell:
+            return tuple(outputs) if call.kind == "lstm" else outputs[0]
+        y = outputs[0]
+        return y.flatten(0, 1) if lengths else y.transpose(0, 1) if call.batch_first else y, *outputs[1:]

@@ -14,7 +14,10 @@ import onnxruntime
 from qat.engine.plan import Plan
 from qat.export.runtime import open_session
 
-_INTEGER_PRODUCTS = {"QGemm", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "ConvInteger"}
+_INTEGER_PRODUCTS = {
+    *("QGemm", "MatMulInteger", "MatMulIntegerToFloat", "ConvInteger"),
+    *("DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
+}
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 _FLOAT_PRODUCTS = {
     "Conv",
@@ -42,11 +45,20 @@ def _optimized_graph(path: Path) -> onnx.GraphProto:
 
 def count_kernels(path: Path) -> dict[str, dict[str, int]]:
     """The optimized graph's ops by what they compute in. Arithmetic on shapes is left out."""
-    graph = _optimized_graph(path)
-    bytes_ = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    kinds = {t.name: "int8" if t.data_type in bytes_ else "shape" for t in graph.initializer}
     counts: dict[str, Counter[str]] = {"int8": Counter(), "float": Counter(), "conversions": Counter()}
+    _count(_optimized_graph(path), {}, counts)
+    return {kind: dict(counter.most_common()) for kind, counter in counts.items()}
+
+
+def _count(graph: onnx.GraphProto, kinds: dict[str, str], counts: dict[str, Counter[str]]) -> None:
+    """A loop's body counts once, and both branches count."""
+    bytes_ = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    kinds.update({t.name: "int8" if t.data_type in bytes_ else "shape" for t in graph.initializer})
     for node in graph.node:
+        if bodies := [attribute.g for attribute in node.attribute if attribute.HasField("g")]:
+            for body in bodies:
+                _count(body, kinds, counts)
+            continue
         op, inputs = node.op_type, [kinds.get(name, "float") for name in node.input if name]
         if op in _CONVERSIONS or (op == "Cast" and inputs[0] == "int8"):
             runs, gives = "conversions", "int8" if op.endswith("QuantizeLinear") else "float"
@@ -61,7 +73,6 @@ def count_kernels(path: Path) -> dict[str, dict[str, int]]:
         )
         if runs != "shape":
             counts[runs][op] += 1
-    return {kind: dict(counter.most_common()) for kind, counter in counts.items()}
 
 
 def median_ms(runs: dict[str, Callable[[], Any]], seconds: float = 0.1, rounds: int = 3) -> dict[str, float]:
@@ -86,6 +97,9 @@ def why_slower(plan: Plan, kernels: dict[str, dict[str, int]], latency_ms: dict[
         f"{narrow} of {len(layers)} layers have under {_NARROW} channels, too few to fill int8 kernels": narrow * 2
         >= len(layers),
         f"these products run in float: {in_float}": bool(in_float),
+        "a small recurrent layer spends its steps on the gates and not on the products": any(
+            site.sweeps for site in plan.sites
+        ),
         f"float ops between the int8 ones need {conversions} conversions": conversions > 4,
         "the model is so small that converting its inputs and outputs costs more than int8 saves": latency_ms["float"]
         < 0.5,

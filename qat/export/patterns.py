@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from qat.export.builder import Builder, markers
+from qat.export.builder import Builder
 from qat.export.emit import DOMAIN
 
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
@@ -61,9 +61,9 @@ def pool_globally(graph: ir.Graph) -> None:
 
 def spread_grids(graph: ir.Graph) -> None:
     """States a value's grid on each edge that it passes, and right behind the kernel that computes it."""
-    for node in markers(graph, "Activation"):
-        quantizer = _quantizer(node)
-        assert quantizer is not None
+    for node in list(graph):
+        if (quantizer := _quantizer(node)) is None:
+            continue
         chain, source = _upstream(node)
         if _quantizer(source) == quantizer:
             for link in chain:
@@ -75,8 +75,8 @@ def spread_grids(graph: ir.Graph) -> None:
         if source is not None and source.op_type in ("Gemm", "GlobalAveragePool") and reshaped and private:
             for link in chain:
                 _mark_input(link, quantizer)
-    for node in markers(graph, "Activation"):
-        if _quantizer(_source(node)) == _quantizer(node) and node.inputs[0] is not None:
+    for node in list(graph):
+        if _quantizer(node) is not None and _quantizer(_source(node)) == _quantizer(node) and node.inputs[0]:
             Builder(node).replace_anchor(node.inputs[0])
 
 

@@ -13,6 +13,7 @@ import torch
 
 from qat.engine.examples import Example
 from qat.errors import ExportError, first_line, require_one_of
+from qat.export.packing import packed
 from qat.export.signature import Signature
 
 FORMAT_VERSION = 1
@@ -74,7 +75,7 @@ class ExportedModel:
         except Exception as error:
             shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
             raise ExportError(f"The file, which takes {shapes}, failed on this input: {error}") from error
-        return self.signature.result([torch.from_numpy(output) for output in outputs])
+        return packed(self.signature.result([torch.from_numpy(output) for output in outputs]))
 
 
 def load(path: str | os.PathLike[str], runtime: str = "onnxruntime") -> ExportedModel:

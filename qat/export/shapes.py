@@ -1,5 +1,6 @@
 """Examples at other sizes, to export with free dimensions and to check that they really are free."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from qat.engine.structure import map_tensors, tensors_in
 
 #: (which of the example's tensors, axis)
 Dimension = tuple[int, int]
+_MOST_TRIES = 32
 
 
 def sizes(example: Example) -> dict[Dimension, int]:
@@ -46,9 +48,14 @@ def runs(model: Callable[..., Any], example: Example) -> bool:
 def without_unit_batch(model: Callable[..., Any], example: Example) -> Example:
     """Export treats a size of 1 as fixed, so grow the first two axes from 1 where the model allows."""
     for axis in (0, 1):
-        ones = [dimension for dimension, n in sizes(example).items() if dimension[1] == axis and n == 1]
-        if ones and runs(model, grown := resized(example, ones, 2 + axis)):
-            example = grown
+        ones = [dimension for dimension, n in sizes(example).items() if dimension[1] < 2 and n == 1]
+        # A recurrent state has its batch on axis 1, whichever axis the input has it on.
+        per_tensor = (list(group) for _, group in itertools.groupby(ones, key=lambda dimension: dimension[0]))
+        mixed = itertools.islice(itertools.product(*per_tensor), _MOST_TRIES) if axis == 0 else [ones[:1]]
+        for chosen in ([dimension for dimension in ones if dimension[1] == axis], *mixed):
+            if chosen and runs(model, grown := resized(example, chosen, 2 + axis)):
+                example = grown
+                break
     return example
 
 

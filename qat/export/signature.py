@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from qat.engine.examples import Example
-from qat.engine.structure import members, named_tensors
+from qat.engine.structure import map_tensors, members, named_tensors
 from qat.errors import ExportError
+from qat.export.packing import Padded, padded
 
 _PLAIN = (type(None), bool, int, float, str)
 
@@ -34,7 +35,8 @@ def _flat(value: Any, stem: str = "") -> dict[str, Tensor]:
         named = bool(path) and isinstance(path[0], str)
         return ".".join(map(str, path if named else (stem, *path)))
 
-    return {name(path): tensor for path, tensor in named_tensors(value)}
+    fields_named = map_tensors(Padded._asdict, value, Padded)
+    return {name(path): tensor for path, tensor in named_tensors(fields_named)}
 
 
 def _constants(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
@@ -111,7 +113,7 @@ class Signature:
 
     def feeds(self, example: Example) -> Mapping[str, Tensor]:
         """The file's inputs for a call. Raises if the file would compute something else than the model."""
-        arguments = _by_name(self.parameters, example)
+        arguments = _by_name(self.parameters, padded(example))
         tensors = _flat(arguments)
         if tensors.keys() != set(self.inputs):
             raise ExportError(

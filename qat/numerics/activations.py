@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat.numerics.compiled import Kernel, in_memory_order
 from qat.numerics.grid import affine_grid, to_integers
+from qat.numerics.straight_through import straight_through
 
 
 def _round_to_grid(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -31,12 +32,19 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
     return mask, found
 
 
+def _round_to_own_grid(x: Tensor) -> Tensor:
+    exact = x.float()
+    scale, lowest, highest = affine_grid(*torch.aminmax(exact), 255.0)
+    return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
+
+
 def _masked(gradient: Tensor, mask: Tensor) -> Tensor:
     return gradient * mask
 
 
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
+_round_dynamically = Kernel(_round_to_own_grid)
 _mask_gradient = Kernel(_masked)
 
 
@@ -93,7 +101,5 @@ def fake_quantize(x: Tensor, grid: Tensor, *, overwrite: bool = False) -> tuple[
 
 def fake_quantize_dynamically(x: Tensor) -> Tensor:
     """`x` on the uint8 grid of its own range, as ONNX DynamicQuantizeLinear puts it."""
-    negated_low, high = extremes(x.detach())
-    unbounded = torch.full_like(high, math.inf)
-    grid = torch.stack((*affine_grid(-negated_low, high, 255.0), -unbounded, unbounded))
-    return fake_quantize(x, grid)[0]
+    x = x.contiguous()
+    return straight_through(x, _round_dynamically(x.detach().view(-1)).view_as(x).detach())

@@ -28,13 +28,16 @@ class Observed:
     spec: Activations | Weights
     rows: int = 1
     clamp: tuple[float, float] = UNBOUNDED
+    #: An observed range is cut to these bounds.
+    useful: tuple[float, float] = UNBOUNDED
 
 
 def _settings(entry: Observed) -> list[float]:
     spec = entry.spec
     fixed = isinstance(spec, Activations) and spec.fixed_range is not None
     symmetric = isinstance(spec, Weights) or spec.symmetric
-    return [spec.momentum, spec.observer == "min_max", fixed, symmetric, *spec.integer_range, *entry.clamp]
+    low, high = UNBOUNDED if fixed else entry.useful
+    return [spec.momentum, spec.observer == "min_max", fixed, symmetric, *spec.integer_range, *entry.clamp, -low, high]
 
 
 class Ranges:
@@ -44,7 +47,7 @@ class Ranges:
         self.sizes = [entry.rows for entry in entries]
         self.starts = [0, *torch.tensor(self.sizes, dtype=torch.long).cumsum(0).tolist()]
         self.activations = sum(isinstance(entry.spec, Activations) for entry in entries)
-        settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 8)
+        settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 10)
         self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
         self.state = torch.zeros(self.starts[-1], 4, dtype=torch.float32)
         #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf stands for nothing.
@@ -72,7 +75,7 @@ class Ranges:
         """A grid row for each activation, and its scale. A range not yet seen has an infinite scale."""
         rows = slice(self.activations)
         low, high, seen = self.bounds(rows)
-        *_, symmetric, qmin, qmax, floor, ceiling = self.settings[rows].unbind(1)
+        symmetric, qmin, qmax, floor, ceiling = self.settings[rows, 3:8].unbind(1)
         scale, lowest, highest = affine_grid(low, high, qmax - qmin)
         centred = symmetric_scale(torch.maximum(-low, high), qmax - qmin, MIN_SCALE)
         scale = torch.where(symmetric > 0, centred, scale)
@@ -109,6 +112,7 @@ class Ranges:
         momentum, min_max, fixed = self.settings[:, :3].split(1, dim=1)
         old, seen, skipped = state.split((2, 1, 1), dim=1)
         usable = batch.isfinite().all(dim=1, keepdim=True) & (fixed == 0)
+        batch = torch.minimum(batch, self.settings[:, 8:10])
         known = old / torch.where(seen > 0, seen, 1.0)
         averaged = known + momentum * (batch - known)
         moved = torch.where((min_max > 0) | widen, torch.maximum(known, batch), averaged)

@@ -1,13 +1,12 @@
 """Symmetric quantization of weights and biases. A weight here has its output channels in dimension 0."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from qat.config.qconfig import Weights
 from qat.numerics.compiled import Kernel, in_memory_order
 from qat.numerics.grid import BIAS_PEAK, MIN_SCALE, symmetric_scale, to_integers
+from qat.numerics.straight_through import straight_through
 
 
 def per_row(values: Tensor, weight: Tensor) -> Tensor:
@@ -38,31 +37,13 @@ def channel_peaks(weight: Tensor) -> Tensor:
     return _peaks(_rows(weight))
 
 
-def weight_scale(peaks: Tensor, spec: Weights, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-    """One scale per channel (all equal if per tensor), raised where the int32 bias would overflow."""
+def weight_scale(peaks: Tensor, spec: Weights, blocks: int, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
+    """One scale per channel (or per block of channels), raised where the int32 bias would overflow."""
     lowest, highest = spec.integer_range
     scale = symmetric_scale(peaks, highest - lowest, MIN_SCALE)
     if bias is not None and input_scale is not None:
         scale = torch.maximum(scale, bias.detach().float().abs() / (input_scale * BIAS_PEAK))
-    return scale if spec.per_channel else scale.amax().expand_as(scale).contiguous()
-
-
-class _Substitute(torch.autograd.Function):
-    """Stands `values` in for `x`, and passes the gradient straight to `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, values: list[Tensor]) -> Tensor:
-        return values[0]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return gradient, None
-
-
-def _straight_through(x: Tensor, values: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return values + (x - x.detach())
-    return _Substitute.apply(x, [values])
+    return scale if spec.per_channel else scale.view(blocks, -1).amax(1).repeat_interleave(len(scale) // blocks)
 
 
 def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
@@ -71,8 +52,8 @@ def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor
     lowest, highest = (scale.new_full((), limit) for limit in spec.integer_range)
     rounded = _round(_rows(weight), scale, lowest, highest)
     if torch.compiler.is_compiling() and not weight.is_contiguous():
-        return _straight_through(weight, rounded.view(weight.movedim(1, -1).shape).movedim(-1, 1))
-    return _straight_through(weight, rounded.as_strided(weight.shape, weight.stride()).detach())
+        return straight_through(weight, rounded.view(weight.movedim(1, -1).shape).movedim(-1, 1))
+    return straight_through(weight, rounded.as_strided(weight.shape, weight.stride()).detach())
 
 
 def bias_integers(bias: Tensor, bias_scale: Tensor) -> Tensor:
@@ -82,7 +63,7 @@ def bias_integers(bias: Tensor, bias_scale: Tensor) -> Tensor:
 def fake_quantize_bias(bias: Tensor, bias_scale: Tensor) -> Tensor:
     """The bias on its int32 grid. An infinite scale stands for an input range not yet seen."""
     rounded = (bias_integers(bias, bias_scale) * bias_scale).to(bias.dtype)
-    return _straight_through(bias, torch.where(bias_scale.isinf(), bias.detach(), rounded))
+    return straight_through(bias, torch.where(bias_scale.isinf(), bias.detach(), rounded))
 
 
 def to_float16(weight: Tensor) -> Tensor:
@@ -91,4 +72,4 @@ def to_float16(weight: Tensor) -> Tensor:
 
 
 def fake_float16(weight: Tensor) -> Tensor:
-    return _straight_through(weight, to_float16(weight).to(weight.dtype))
+    return straight_through(weight, to_float16(weight).to(weight.dtype))

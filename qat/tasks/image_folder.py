@@ -10,34 +10,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from qat.errors import ConfigError, DataError, first_line, nearest
-from qat.tasks.data import SplitData, held_out
+from qat.errors import ConfigError, DataError, first_line
+from qat.tasks import folders
+from qat.tasks.data import SplitData
 
-_TRAIN_NAMES = ("train", "training")
-_VAL_NAMES = ("val", "valid", "validation", "test")
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"}
-
-
-def _is_litter(name: str) -> bool:
-    """What file managers, archives and notebooks leave behind."""
-    return name.startswith(".") or name == "__MACOSX"
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _is_litter(path.name))
-
-
-def _images_by_class(folder: Path) -> dict[str, list[Path]]:
-    found = {}
-    for subfolder in _subfolders(folder):
-        files = (path for path in subfolder.rglob("*") if path.suffix.lower() in _SUFFIXES)
-        if images := sorted(p for p in files if not any(map(_is_litter, p.parts[len(subfolder.parts) :]))):
-            found[subfolder.name] = images
-    if not found:
-        raise DataError(
-            f"{folder} has no class folders with images. Lay it out as train/CLASS/IMAGE and val/CLASS/IMAGE."
-        )
-    return found
 
 
 class _Images(Dataset[tuple[Tensor, int]]):
@@ -88,37 +65,13 @@ class ImageFolder(SplitData):
         self.train_transform = v2.Compose([*augment, *finish])
         self.val_transform = v2.Compose([v2.Resize(self.resize), v2.CenterCrop(image_size), *finish])
 
-    def _samples(self, images: dict[str, list[Path]]) -> list[tuple[Path, int]]:
-        """Labels follow the training classes, so a validation set may lack some, or spell them in another case."""
-        labels = {name.casefold(): i for i, name in enumerate(self.classes)} | {
-            n: i for i, n in enumerate(self.classes)
-        }
-        samples = []
-        for name, paths in images.items():
-            if (label := labels.get(name, labels.get(name.casefold()))) is None:
-                raise DataError(f"The validation class {name!r} has no training images. {nearest(name, self.classes)}")
-            samples += [(path, label) for path in paths]
-        return samples
-
     def load(self) -> None:
-        if not self.root.is_dir():
-            raise DataError(f"data.root={self.root} is not a folder. Point it at your images.")
-        splits = {folder.name.casefold(): folder for folder in _subfolders(self.root)}
-        train_folder = next((splits[name] for name in _TRAIN_NAMES if name in splits), None)
-        if train_folder is not None and not _subfolders(train_folder):
-            train_folder = None  # A class of images that show trains.
-        val_folder = next((splits[name] for name in _VAL_NAMES if name in splits and train_folder), None)
-        images = _images_by_class(train_folder or self.root)
-        self.classes = list(images)
-        if len(self.classes) < 2:
-            raise DataError(
-                f"{self.root} has only the class {self.classes[0]!r}. Point data.root at the class folders."
-            )
-        train = self._samples(images)
-        if val_folder is not None:
-            val = self._samples(_images_by_class(val_folder))
-        else:
-            train, val = ([train[i] for i in part] for part in held_out([label for _, label in train], self.val_share))
+        train_folder, val_folder = folders.split_folders(self.root, "images")
+        if train_folder is not None and not folders.subfolders(train_folder):
+            train_folder = val_folder = None  # A class of images that show trains.
+        images = folders.by_class_folder(train_folder or self.root, _SUFFIXES, "images")
+        held = None if val_folder is None else folders.by_class_folder(val_folder, _SUFFIXES, "images")
+        self.classes, train, val = folders.labelled(images, held, self.val_share, self.root)
         self.train_set, self.val_set = _Images(train, self.train_transform), _Images(val, self.val_transform)
 
     def preprocessing(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Models that recipes build: a small residual CNN, and those of torchvision, timm and Hugging Face by name."""
+"""Models that recipes build: two small ones of our own, and those of torchvision, timm and Hugging Face by name."""
 
 import importlib
 from typing import Any
@@ -43,12 +43,39 @@ class SmallResNet(nn.Module):
         return self.head(self.dropout(self.blocks(self.stem(image)).mean(dim=(2, 3))))
 
 
-def optional_library(name: str) -> Any:
+class RecurrentClassifier(nn.Module):
+    """Classifies padded sequences of (batch, time, `in_channels`) by the mean output of a recurrent layer."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        in_channels: int,
+        cell: str = "lstm",
+        width: int = 128,
+        depth: int = 1,
+        bidirectional: bool = True,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        require_one_of("model.cell", cell, ("lstm", "gru", "rnn"))
+        between = dropout if depth > 1 else 0.0
+        self.rnn = getattr(nn, cell.upper())(in_channels, width, depth, dropout=between, bidirectional=bidirectional)
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(width * (1 + bidirectional), num_classes)
+
+    def forward(self, features: Tensor, lengths: Tensor) -> Tensor:
+        packed = nn.utils.rnn.pack_padded_sequence(features, lengths.cpu(), batch_first=True, enforce_sorted=False)
+        outputs, _ = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0])
+        return self.head(self.dropout(outputs.sum(dim=0) / lengths[:, None]))
+
+
+def optional_library(name: str, extra: str = "") -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
+        extra = extra or name
         raise ConfigError(
-            f"This needs the `{name}` extra. Run pip install {name}, or QAT_EXTRAS={name} ./launch.sh."
+            f"This needs the `{extra}` extra. Run pip install {name}, or QAT_EXTRAS={extra} ./launch.sh."
         ) from error
 
 

@@ -1,0 +1,2 @@
+_target_: qat.tasks.models.RecurrentClassifier
+cell: lstm

@@ -1,0 +1,3 @@
+# Dynamic int8 for recurrent layers, and static int8 for all else.
+scheme: auto
+target: x86

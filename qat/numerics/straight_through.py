@@ -1,0 +1,24 @@
+"""Rounded values with the gradient of what they were rounded from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class _Substitute(torch.autograd.Function):
+    """Stands `values` in for `x`, and passes the gradient straight to `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None
+
+
+def straight_through(x: Tensor, values: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return values + (x - x.detach())
+    return _Substitute.apply(x, [values])
