@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# ./launch.sh [KEY=VALUE ...]             install on first use, then `qat train`
-# ./launch.sh convert|evaluate|plan ...   the other commands
-# ./launch.sh test [PYTEST ARGS]          lint, types and tests
-# ./launch.sh gpu                         the CUDA tests and the GPU benchmark
+# ./launch.sh [KEY=VALUE ...]                     install on first use, then `qat train`
+# ./launch.sh convert|evaluate|analyze|plan ...   the other commands
+# ./launch.sh test [PYTEST ARGS]                  lint, types and tests
+# ./launch.sh gpu                                 the CUDA tests and the GPU benchmark
 #
 # Several nodes: run it on each with NNODES, NODE_RANK, MASTER_ADDR and NPROC_PER_NODE set, or under srun.
 set -euo pipefail
@@ -60,7 +60,7 @@ gpu)
     pytest -m cuda
     exec python benchmarks/training_step.py --device cuda --batch 64 --size 224
     ;;
-convert | evaluate | plan | -h | --help)
+convert | evaluate | analyze | plan | -h | --help)
     install "${QAT_EXTRAS:-}"
     exec qat "$@"
     ;;

@@ -12,6 +12,7 @@ os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
+    from qat.analysis.comparison import compare as compare
     from qat.callbacks.export import Int8Export as Int8Export
     from qat.callbacks.resume import Resumable as Resumable
     from qat.callbacks.training import QuantizationAwareTraining as QuantizationAwareTraining
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from qat.config.schedule import Event as Event
     from qat.engine.checkpoints import restore as restore
     from qat.engine.describe import describe as describe
-    from qat.engine.prepare import calibrate as calibrate
     from qat.engine.prepare import prepare as prepare
     from qat.engine.prepare import set_phase as set_phase
     from qat.engine.registry import mark_opaque as mark_opaque
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from qat.errors import QatError as QatError
     from qat.export.pipeline import export as export
     from qat.export.runtime import load as load
+    from qat.tuning.calibration import calibrate as calibrate
+    from qat.tuning.distillation import Teacher as Teacher
+    from qat.tuning.oscillation import OscillationFreezer as OscillationFreezer
+    from qat.tuning.statistics import reestimate_batch_norm as reestimate_batch_norm
 
 # Imported on first use, so that `import qat` and `qat --help` load neither torch nor Lightning.
 _HOMES = {
@@ -39,7 +43,7 @@ _HOMES = {
     "Event": "config.schedule",
     "restore": "engine.checkpoints",
     "describe": "engine.describe",
-    "calibrate": "engine.prepare",
+    "calibrate": "tuning.calibration",
     "prepare": "engine.prepare",
     "set_phase": "engine.prepare",
     "mark_opaque": "engine.registry",
@@ -47,6 +51,10 @@ _HOMES = {
     "QatError": "errors",
     "export": "export.pipeline",
     "load": "export.runtime",
+    "compare": "analysis.comparison",
+    "Teacher": "tuning.distillation",
+    "OscillationFreezer": "tuning.oscillation",
+    "reestimate_batch_norm": "tuning.statistics",
 }
 __all__ = sorted(_HOMES)
 

@@ -11,6 +11,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from qat.analysis.explained import export_explained
+from qat.analysis.history import History, phase_name
+from qat.analysis.page import MOST_RANGES, write_page
 from qat.callbacks import evaluation, loaders, strategies, tracking
 from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
@@ -18,13 +21,13 @@ from qat.engine import checkpoints, state
 from qat.engine.examples import Example
 from qat.engine.simulation import simulation_of, simulations_in
 from qat.errors import ConfigError, ExportError
-from qat.export.pipeline import FailedCheck, export_replica, rehearse
+from qat.export.pipeline import rehearse
 from qat.export.replica import cpu_replica, switch_to_int8
 from qat.export.report import Limits, Report
 
 
 class Int8Export(Callback):
-    """Writes `model.onnx` and `report.json` into `directory`, from the best quantized checkpoint.
+    """Writes `model.onnx`, `report.json` and `report.html` into `directory`, from the best quantized checkpoint.
 
     The best is that of the ModelCheckpoint with a `monitor`; without one, the final weights are used.
     `limits` are those of `qat.export`, and their `monitor` defaults to that checkpoint's.
@@ -36,6 +39,7 @@ class Int8Export(Callback):
         self.report: Report | None = None
         self._unsharded: LightningModule | None = None
         self._validated: set[str] = set()
+        self.history = History()
 
     def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
         return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
@@ -76,6 +80,31 @@ class Int8Export(Callback):
 
         strategies.on_rank_zero(trainer, prove_possible)
 
+    def _epochs_done(self, trainer: Trainer) -> float:
+        return trainer.current_epoch + min(loaders.batches_done(trainer) / trainer.num_training_batches, 1)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._simulation = simulation_of(pl_module)
+        self._phases: Any = None
+        if trainer.global_step == 0:
+            self.history = History()
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
+        if self._simulation.phases is not self._phases:
+            self._phases = self._simulation.phases
+            self.history.enter(self._epochs_done(trainer), phase_name(self._simulation))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics = {name: float(value) for name, value in trainer.callback_metrics.items() if value.numel() == 1}
+        share = self._epochs_done(trainer) - trainer.current_epoch  # 0 if the epoch's length is not known.
+        self.history.add(trainer.current_epoch + (share or 1), metrics, self._simulation)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(vars(self.history))
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.history = History(**state_dict)
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A checkpoint may follow a training metric, which the check has no value for."""
         self._validated |= trainer._logger_connector.metrics["callback"].keys()
@@ -115,17 +144,20 @@ class Int8Export(Callback):
             if selector and selector.monitor in self._validated and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
         path = self.directory / "model.onnx"
-        try:
-            report = export_replica(replica, network, path, example, Limits(**limits), evaluate)
-        except FailedCheck as failure:
-            failure.report.save(self.directory / "failed_report.json")
-            tracking.log_report(trainer.loggers, failure.report, [], trainer.global_step)
-            raise
+        report, comparison, failure = export_explained(replica, network, path, example, Limits(**limits), evaluate)
         report["checkpoint"] = Path(best).name or None
         report.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
-        report.save(self.directory / "report.json")
-        (self.directory / "failed_report.json").unlink(missing_ok=True)
-        tracking.log_report(trainer.loggers, report, [path, self.directory / "report.json"], trainer.global_step)
+        stem = self.directory / ("failed_report" if failure else "report")
+        files = [path, stem.with_suffix(".json"), stem.with_suffix(".html")]
+        widths = self.history.ranges([q.name for q in simulation_of(replica).plan.quantizers], MOST_RANGES)
+        report.save(files[1])
+        write_page(files[2], report, comparison, self.history, widths)
+        tracking.log_analysis(trainer.loggers, comparison, self.history, widths, files[2], trainer.global_step)
+        tracking.log_report(trainer.loggers, report, [] if failure else files, trainer.global_step)
+        if failure:
+            raise failure
+        for suffix in (".json", ".html"):
+            (self.directory / f"failed_report{suffix}").unlink(missing_ok=True)
         scores = (
             f"{name} {figures[0]:.4g} in float, {figures[2]:.4g} in int8" for name, *figures in report.comparison()
         )

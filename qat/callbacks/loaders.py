@@ -1,5 +1,6 @@
 """Rebuilds a plain DataLoader so that its batches depend on the position in the run, and on nothing else."""
 
+import copy
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -133,6 +134,25 @@ def for_evaluation(loader: Any, rank: int, ranks: int) -> Rebatched:
     cuts = [min(i * size, len(share) - (count - i)) for i in range(count)] + [len(share)]
     batches: list[Batch] = [(i, share[cuts[i] : cuts[i + 1]]) for i in range(count)]
     return Rebatched(loader, count, lambda: batches)
+
+
+def sample_of(loader: Any, count: int, rank: int, ranks: int) -> Iterator[Any]:
+    """Up to `count` shuffled batches for this rank, with the loader itself left as it is. None from a custom one."""
+    loader = loader.original if isinstance(loader, Rebatched) else loader
+    if not is_plain(loader):
+        return
+    sampler, size = _sampler(loader), loader.batch_sampler.batch_size
+    if getattr(sampler, "generator", None) is not None:
+        sampler = copy.copy(sampler)
+        sampler.generator = torch.Generator().manual_seed(0)
+    seed_host(0)
+    order = list(sampler)
+    random.shuffle(order)
+    share = order[rank::ranks]
+    for index in range(min(count, len(order) // (size * ranks))):
+        yield loader.collate_fn(
+            _Batches(loader.dataset)[derived_seed(index, rank), share[index * size : (index + 1) * size]]
+        )
 
 
 def each_plain(loaders: Any, rebuild: Callable[[Any], Any]) -> Any:

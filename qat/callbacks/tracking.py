@@ -5,6 +5,8 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
+from qat.analysis.comparison import Comparison
+from qat.analysis.history import History
 from qat.engine.describe import COLUMNS, plan_rows
 from qat.engine.simulation import Simulation
 from qat.export.report import VARIANTS, Report
@@ -17,6 +19,30 @@ def _wandb(loggers: Sequence[Logger]) -> list[WandbLogger]:
 def log_plan(loggers: Sequence[Logger], simulation: Simulation, step: int) -> None:
     for logger in _wandb(loggers):
         logger.log_table("qat/plan", list(COLUMNS), data=[list(row) for row in plan_rows(simulation)], step=step)
+
+
+def log_analysis(
+    loggers: Sequence[Logger],
+    comparison: Comparison,
+    history: History,
+    widths: dict[str, list[float]],
+    page: Path,
+    step: int,
+) -> None:
+    for logger in _wandb(loggers):
+        import wandb
+
+        keys = list(comparison.layers[0])
+        layers = wandb.Table(["op", *keys], [[i + 1, *row.values()] for i, row in enumerate(comparison.layers)])
+        entries = {
+            "analysis/layers": wandb.plot.line(layers, "op", "simulated_snr_db", title="Signal to noise by layer (dB)"),
+            "analysis/report": wandb.Html(page.read_text("utf-8"), inject=False),
+        }
+        if widths:
+            epochs = [point["epoch"] for point in history.points]
+            series = wandb.plot.line_series(epochs, list(widths.values()), list(widths), "Ranges over time", "epoch")
+            entries["analysis/ranges"] = series
+        logger.log_metrics(entries, step=step)
 
 
 def log_report(loggers: Sequence[Logger], report: Report, files: Sequence[Path], step: int) -> None:

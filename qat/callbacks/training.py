@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from qat.callbacks import companions, loaders, strategies
 from qat.callbacks.network import choose_network, network_examples, once_built
+from qat.callbacks.tuning import Tuner
 from qat.config.mapping import as_mapping
 from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
 from qat.config.targets import target_named
@@ -27,6 +28,7 @@ class QuantizationAwareTraining(Callback):
     Each `*_at` is a zero-based epoch. Left out, quantization starts at once and the freezes fall in proportion
     to the run's length. `events` add to these, or replace those left out if one of them starts fake-quant.
     `modules` names the submodule to quantize, or several; the rest stays untouched.
+    `distill` is the share of the loss that comes from the float model: True is a half, and 1 needs no labels.
     """
 
     def __init__(
@@ -38,6 +40,9 @@ class QuantizationAwareTraining(Callback):
         freeze_observers_at: float | None = None,
         events: Sequence[Event] = (),
         calibration_steps: int = 16,
+        distill: bool | float = False,
+        reestimate_bn: bool | None = None,
+        freeze_oscillations: bool = False,
         modules: str | Sequence[str] = (),
         example_inputs: Any = None,
         example_kwargs: Any = None,
@@ -52,6 +57,7 @@ class QuantizationAwareTraining(Callback):
         self.epochs, self.events, self.calibration_steps = epochs, list(events), calibration_steps
         self.modules = [modules] if isinstance(modules, str) else list(modules)
         self.example_inputs, self.example_kwargs = example_inputs, example_kwargs
+        self._tuner = Tuner(calibration_steps, distill, reestimate_bn, freeze_oscillations)
         #: The name of the submodule that is prepared and shipped, and its example.
         self.network = ""
         self.example: Example | None = None
@@ -89,6 +95,9 @@ class QuantizationAwareTraining(Callback):
         vars(pl_module)["on_save_checkpoint"] = functools.partial(_save_apart, pl_module, self.network)
         companions.align_weight_averaging(trainer, pl_module)
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tuner.start(trainer, pl_module, self.simulation)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         length = RunLength(
             epochs=math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs or 0,
@@ -109,6 +118,8 @@ class QuantizationAwareTraining(Callback):
         self._warned: set[str] = set()
         # A float checkpoint may resume past the point where the observers stop.
         late = trainer.global_step > 0 and self.simulation.ranges.none_seen()
+        unseen = trainer.global_step == 0 and self.simulation.ranges.none_seen()
+        self._was_quantized = self._quantizes() and not unseen
         self._observe_until = trainer.global_step + max(self.calibration_steps, 1) if late else 0
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -120,10 +131,23 @@ class QuantizationAwareTraining(Callback):
         self._step_before = trainer.global_step
         # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
         self.simulation.observes_in_eval = True
+        quantized = any(phase.fake_quant for phase in self._applied)
+        starts, self._was_quantized = quantized and not self._was_quantized, quantized
+        following = self._position(trainer, batch_idx + trainer.accumulate_grad_batches, trainer.global_step + 1)
+        length = self.schedule.length
+        ends = following.epoch >= length.epochs or following.step >= length.steps
+        last_live = not self._applied[0].freeze_bn and (ends or self._phase(trainer, "", following).freeze_bn)
+        self._tuner.before_step(trainer, batch, quantized, starts, last_live)
+
+    def _quantizes(self) -> bool:
+        return any(phase.fake_quant for phase in self.simulation.phases.values())
+
+    def _position(self, trainer: Trainer, batches_done: int, step: int) -> Position:
+        done = batches_done // trainer.accumulate_grad_batches / self.schedule.length.steps_per_epoch
+        return Position(trainer.current_epoch + done, step)
 
     def _apply_phase(self, trainer: Trainer, batches_done: int) -> None:
-        done = batches_done // trainer.accumulate_grad_batches / self.schedule.length.steps_per_epoch
-        at = Position(trainer.current_epoch + done, trainer.global_step)
+        at = self._position(trainer, batches_done, trainer.global_step)
         phases = [self._phase(trainer, scope, at) for scope in self._scopes]
         # A moving average would take dozens of steps to follow a sudden change, and clip until then.
         self._calibrating = self.schedule.settling(at) or not any(phase.fake_quant for phase in phases)
@@ -150,10 +174,13 @@ class QuantizationAwareTraining(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._tuner.end_step()
         self.simulation.observes_in_eval = False
         stepped = trainer.global_step != self._step_before or companions.refits_statistics(trainer)
         if stepped and any(phase.observe for phase in self._applied):
             self.simulation.stepping.commit(widen=self._calibrating)
+        if stepped:
+            self._tuner.after_update()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if all(phase.fake_quant for phase in self._applied) and (unseen := self.simulation.unseen()):
@@ -170,12 +197,19 @@ class QuantizationAwareTraining(Callback):
             )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._tuner.end_step()
         self.simulation.stepping.manual = self.simulation.observes_in_eval = False
         companions.pause_model_selection(trainer, False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._simulation is not None:
             self.on_train_end(trainer, pl_module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._tuner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._tuner.loaded = dict(state_dict)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if checkpoints.KEY not in checkpoint:

@@ -20,7 +20,12 @@ _NOISE = (
     ".*`srun` command is available",
     ".*module.s. in eval mode at the start of training",
 )
-_ONLY_FOR = {"checkpoint": "convert, evaluate and plan", "file": "evaluate", "output": "convert"}
+_ONLY_FOR = {
+    "checkpoint": "convert, evaluate, analyze and plan",
+    "file": "evaluate",
+    "output": "convert and analyze",
+    "budget": "analyze",
+}
 
 
 def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -> None:
@@ -32,6 +37,10 @@ def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("torch.utils.cpp_extension").disabled = True
+    if command == "analyze":
+        from qat.cli.analyze import analyze
+
+        return analyze(config)
     if command != "train":
         from qat.cli import trained
 

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from qat.analysis.comparison import COLUMNS, Comparison, shown
 from qat.export.report import VARIANTS, Report
 
 
@@ -42,7 +43,8 @@ def _cell(value: Any) -> Text:
 
 
 def _show(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    table = Table("", box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD)
+    table.add_column("", overflow="fold")
     for column in columns:
         table.add_column(column, justify="right")
     for row in rows:
@@ -53,6 +55,13 @@ def _show(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 def show_metrics(metrics: dict[str, dict[str, float]]) -> None:
     names = dict.fromkeys(name for column in metrics.values() for name in column)
     _show(list(metrics), ((name, *(column.get(name) for column in metrics.values())) for name in names))
+
+
+def show_ranking(comparison: Comparison, most: int = 10) -> None:
+    rows = {row.site: row for row in comparison.layers}
+    keys = ("sensitivity", "weight_snr_db", "activation_snr_db", "activation_clipped", "runtime_snr_db")
+    worst = ((name, *(shown(key, rows[name][key]) for key in keys)) for name in comparison.ranking[:most])
+    _show([COLUMNS[key] for key in keys], worst)
 
 
 def show_report(report: Report, path: Path | None = None) -> None:

@@ -42,16 +42,16 @@ def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
         del inherited["scheme"]
     settings = inherited | own
     scheme = settings.pop("scheme", "auto")
-    if scheme == "float":
-        return None
+    if scheme in ("float", "float16"):
+        return None if scheme == "float" else QConfig.float16()
     layer = {key: value for key, value in settings.items() if key in Grid.model_fields and key != "fixed_range"}
     for name in settings.keys() & PARTS:
         settings[name] = None if settings[name] is None else QConfig.static(**(layer | settings[name]))
     if scheme in ("auto", "static"):
         # Only a static recurrent layer has parts, so naming one asks for that.
         return replace(QConfig.static(**settings), scheme="static" if settings.keys() & PARTS else scheme)
-    preset = getattr(QConfig, scheme)
-    return preset(**{key: value for key, value in settings.items() if key in inspect.signature(preset).parameters})
+    for_weights = settings.keys() & inspect.signature(QConfig.dynamic).parameters.keys()
+    return getattr(QConfig, scheme)(**{key: settings[key] for key in for_weights})
 
 
 def mapping_from(section: QConfigs) -> QConfigMapping:

@@ -15,6 +15,7 @@ COMMANDS = {
         "qat convert checkpoint=last.ckpt output=model.onnx",
     ),
     "evaluate": ("score a checkpoint in float, simulated and int8", "qat evaluate run_dir=runs/a"),
+    "analyze": ("rank the layers by the accuracy that they lose", "qat analyze run_dir=runs/a budget=0.005"),
     "plan": ("show how each op would be quantized, and why", "qat plan qconfig.modules.head=float"),
 }
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from qat.config.qconfig import ActivationObserver, Calibration, WeightObserver
 from qat.errors import ConfigError, nearest
 
 #: Keeps a rule for `layer1.0` from replacing the one for `layer1`, and `0.10` from being read as a number.
@@ -22,10 +23,12 @@ class Grid(Section):
     """The settings of activations."""
 
     activation_bits: Annotated[int, Field(ge=2, le=16)] = 8
-    observer: Literal["moving_average", "min_max"] = "moving_average"
+    observer: ActivationObserver | None = None
     momentum: Annotated[float, Field(gt=0, le=1)] = 0.1
     symmetric: bool = False
     fixed_range: tuple[float, float] | None = None
+    calibration: Calibration | None = None
+    equalize: bool = True
 
 
 #: A part of a recurrent layer takes what it leaves out from its layer. None leaves it in float.
@@ -38,7 +41,9 @@ class Rule(Grid):
     scheme: Scheme = "auto"
     weight_bits: Bits = 8
     per_channel: bool = True
-    weight_observer: Literal["current", "moving_average", "min_max"] = "current"
+    group_size: PositiveInt | None = None
+    weight_observer: WeightObserver | None = None
+    correct_bias: bool = True
     split_gates: bool = False
     linear_output: Part = Grid()
     sigmoid: Part = Grid()
@@ -105,6 +110,8 @@ class Schedule(Section):
     float_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
     calibration_steps: NonNegativeInt = 16
     events: list[Event] = []
+    reestimate_bn: bool | None = None
+    freeze_oscillations: bool = False
 
 
 class Logger(Section):
@@ -135,6 +142,8 @@ class Config(Section):
     schedule: Schedule = Schedule()
     logger: Logger = Logger()
     export: Export = Export()
+    #: The share of the loss that comes from the float model. `true` is a half, and 1 needs no labels.
+    distill: bool | Annotated[float, Field(ge=0, le=1)] = False
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     init_from: str | None = None
     checkpoint_every_n_steps: PositiveInt = 500
@@ -142,7 +151,9 @@ class Config(Section):
     run_dir: str | None = None
     resume: bool | Literal["auto"] = False
     checkpoint: str | None = None
-    output: str = "model.onnx"
+    output: str | None = None
+    #: How much of the monitored metric `qat analyze` may lose.
+    budget: NonNegativeFloat | None = None
     file: str | None = None
     trust_checkpoint: bool = False
     #: The config groups that the run's first command chose.

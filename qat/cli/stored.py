@@ -107,7 +107,7 @@ def starting_point(command: str, overrides: list[str], sweeps: bool) -> dict[str
     if command != "train":
         if checkpoint is not None or run_dir is not None:
             return _from_checkpoint(Path(checkpoint) if checkpoint else checkpoint_of(Path(run_dir or "")), overrides)
-        if command != "plan":
+        if command not in ("plan", "analyze"):
             raise ConfigError(f"qat {command} needs a model. Add checkpoint=FILE, or run_dir=FOLDER for its best one.")
         return None
     resume = (value_of(overrides, "resume") or "false").lower()

@@ -78,6 +78,7 @@ def _quantization(config: Config, modules: list[str], example: Example | None) -
         **config.schedule.model_dump(exclude={"events", "float_share", "quantize_at"}),
         quantize_at=_quantize_at(config),
         events=[Event(**event.model_dump()) for event in config.schedule.events],
+        distill=config.distill,
         modules=modules,
         example_inputs=example,
         target=config.qconfig.target,

@@ -8,8 +8,11 @@ from qat.errors import ConfigError, require_one_of
 
 #: `auto` is dynamic for recurrent layers and static for all else.
 Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16"]
-ActivationObserver = Literal["moving_average", "min_max"]
-WeightObserver = Literal["current", "moving_average", "min_max"]
+ActivationObserver = Literal["moving_average", "min_max", "learned"]
+WeightObserver = Literal["current", "moving_average", "min_max", "learned"]
+Calibration = Literal["mse", "percentile", "min_max"]
+#: Up to this many bits, clipping pays so much that ranges are learned by default.
+FEW_BITS = 4
 #: The values inside a static recurrent layer that can have a qconfig of their own.
 PARTS = ("linear_output", "sigmoid", "tanh", "cell_state", "hidden_state")
 
@@ -35,9 +38,13 @@ class Activations:
     fixed_range: tuple[float, float] | None = None
     #: The exact integer range, in place of `bits`. It counts from the zero point if symmetric.
     limits: tuple[int, int] | None = None
+    calibration: Calibration = "mse"
+    #: Whether calibration may give each channel a factor of its own, which the layers around it absorb.
+    equalize: bool = True
 
     def __post_init__(self) -> None:
         require_one_of("observer", self.observer, get_args(ActivationObserver))
+        require_one_of("calibration", self.calibration, get_args(Calibration))
         _check_grid("activation", self.bits, 16, self.momentum, self.limits)
         if self.fixed_range is not None:
             low, high = self.fixed_range
@@ -70,8 +77,18 @@ class Weights:
     per_channel: bool = True
     #: The exact integer range, in place of `bits` and of the target's cap.
     limits: tuple[int, int] | None = None
+    #: Whether calibration takes out the shift that rounding gives the layer's outputs.
+    correct_bias: bool = True
+    #: Input channels per group. A group's scale is a whole multiple of its row's, so int8 kernels still apply.
+    group_size: int | None = None
+    #: The largest integer that those multiples may give.
+    group_peak: int = 127
 
     def __post_init__(self) -> None:
+        if (size := self.group_size) is not None and not (isinstance(size, int) and size > 0):
+            raise ConfigError(f"group_size={size!r} is not allowed. Use a whole number from 1 up.")
+        if size is not None and (self.bits > 6 or not self.per_channel):
+            raise ConfigError("group_size needs per-channel weights of at most 6 bits. Add weight_bits=4.")
         require_one_of("weight_observer", self.observer, get_args(WeightObserver))
         _check_grid("weight", self.bits, 8, self.momentum, self.limits)
         if self.limits is not None and not (-128 <= self.limits[0] < 0 and self.limits[1] <= 127):
@@ -82,11 +99,25 @@ class Weights:
         peak = 2 ** (self.bits - 1) - 1
         return self.limits or (-peak, peak)
 
+    @property
+    def multiples(self) -> int:
+        """How many different scales the groups of one row can have."""
+        return 1 if self.group_size is None else self.group_peak // self.integer_range[1]
+
     def capped(self, peak: int) -> "Weights":
         """This grid within ±`peak`, unless it states its own limits."""
+        if self.group_size is not None:
+            return replace(self, group_peak=peak)
         if self.limits is not None or self.integer_range[1] <= peak:
             return self
         return replace(self, limits=(-peak, peak))
+
+
+def _weights(
+    bits: int, per_channel: bool, group_size: int | None, observer: WeightObserver | None, correct_bias: bool
+) -> Weights:
+    observer = observer or ("learned" if bits in range(FEW_BITS + 1) else "current")
+    return Weights(observer, bits=bits, per_channel=per_channel, correct_bias=correct_bias, group_size=group_size)
 
 
 @dataclass(frozen=True)
@@ -118,13 +149,17 @@ class QConfig:
         cls,
         *,
         activation_bits: int = 8,
-        observer: ActivationObserver = "moving_average",
+        observer: ActivationObserver | None = None,
         momentum: float = 0.1,
         symmetric: bool = False,
         fixed_range: tuple[float, float] | None = None,
+        calibration: Calibration | None = None,
+        equalize: bool = True,
         weight_bits: int = 8,
         per_channel: bool = True,
-        weight_observer: WeightObserver = "current",
+        group_size: int | None = None,
+        weight_observer: WeightObserver | None = None,
+        correct_bias: bool = True,
         split_gates: bool = False,
         **parts: "QConfig | None",
     ) -> "QConfig":
@@ -137,23 +172,35 @@ class QConfig:
             if part is not None and getattr(part, "scheme", None) not in ("auto", "static"):
                 raise ConfigError(f"{name}={part!r} is not allowed. Use qat.QConfig.static(...), or None for float.")
         bounds: Any = None if fixed_range is None else tuple(fixed_range)
+        observer = observer or ("learned" if activation_bits in range(FEW_BITS + 1) else "moving_average")
+        calibration = calibration or ("min_max" if observer == "min_max" else "mse")
         return cls(
             "static",
-            Activations(observer, momentum, activation_bits, symmetric, bounds),
-            Weights(weight_observer, momentum, weight_bits, per_channel),
+            Activations(observer, momentum, activation_bits, symmetric, bounds, None, calibration, equalize),
+            replace(_weights(weight_bits, per_channel, group_size, weight_observer, correct_bias), momentum=momentum),
             split_gates,
             tuple((name, part.activations if part else None) for name, part in sorted(parts.items())),
         )
 
     @classmethod
-    def dynamic(cls, *, weight_bits: int = 8, per_channel: bool = True, split_gates: bool = False) -> "QConfig":
+    def dynamic(
+        cls,
+        *,
+        weight_bits: int = 8,
+        per_channel: bool = True,
+        group_size: int | None = None,
+        weight_observer: WeightObserver | None = None,
+        correct_bias: bool = True,
+        split_gates: bool = False,
+    ) -> "QConfig":
         """Integer weights; a linear layer takes its input's range from each batch, at run time too."""
-        return cls("dynamic", weights=Weights(bits=weight_bits, per_channel=per_channel), split_gates=split_gates)
+        weights = _weights(weight_bits, per_channel, group_size, weight_observer, correct_bias)
+        return cls("dynamic", weights=weights, split_gates=split_gates)
 
     @classmethod
-    def weight_only(cls, *, weight_bits: int = 8, per_channel: bool = True) -> "QConfig":
-        """Integer weights and float arithmetic."""
-        return cls("weight_only", weights=Weights(bits=weight_bits, per_channel=per_channel))
+    def weight_only(cls, **weights: Any) -> "QConfig":
+        """Integer weights and float arithmetic. It takes the arguments of `dynamic`."""
+        return replace(cls.dynamic(**weights), scheme="weight_only")
 
     @classmethod
     def float16(cls) -> "QConfig":

@@ -71,7 +71,7 @@ def _activations(observer: Any) -> Activations:
         scale, zero = float(observer.scale), int(observer.zero_point)
         low, high = observer.quant_min - zero, observer.quant_max - zero
         return Activations(fixed_range=(low * scale, high * scale), limits=(0, high - low))
-    statistics = _statistics(observer)
+    statistics = {**_statistics(observer), "calibration": "min_max", "equalize": False}
     if observer.qscheme in _PER_CHANNEL:
         raise _refuse(observer, "CPU kernels need per-tensor activations")
     low, high = observer.quant_min, observer.quant_max
@@ -96,5 +96,5 @@ def _weights(observer: Any) -> Weights:
     statistics = _statistics(observer)
     if observer.qscheme not in _SYMMETRIC or observer.quant_min >= 0:
         raise _refuse(observer, f"weights must be signed and symmetric, not {observer.qscheme}")
-    per_channel = observer.qscheme in _PER_CHANNEL
-    return Weights(**statistics, per_channel=per_channel, limits=(observer.quant_min, observer.quant_max))
+    per_channel, limits = observer.qscheme in _PER_CHANNEL, (observer.quant_min, observer.quant_max)
+    return Weights(**statistics, per_channel=per_channel, limits=limits, correct_bias=False)

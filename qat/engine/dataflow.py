@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from qat.engine.graph import Graph, Node, Value
 from qat.engine.layer_call import LOOKUPS, PRODUCTS
@@ -98,6 +99,15 @@ class Dataflow:
         """The ops that compute with the node's value, looking through those that only move it."""
         reached = _reach(self.graph.users(node), lambda n: self.graph.users(n) if self.keeps_range(n) else ())
         return [user for user in reached if not self.keeps_range(user)]
+
+    def useful_range(self, node: Node) -> tuple[float | None, float | None]:
+        """The bounds past which no consumer of the node's value tells values apart."""
+        ops = [user.op for user in self.consumers(node)]
+        if not ops or node.kept or node in self.returned:
+            return None, None
+        lows: list[Any] = [op and op.flat_below for op in ops]
+        highs: list[Any] = [op and op.flat_above for op in ops]
+        return None if None in lows else min(lows), None if None in highs else max(highs)
 
     def _masked(self) -> set[Node]:
         """Attention masks and masked scores. They are found by their place: an example may mask nothing."""

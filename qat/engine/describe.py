@@ -28,7 +28,8 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         quantizer = simulation.plan.quantizers[index]
         bounds = f" [{low[index] + 0:.3g}, {high[index]:.3g}]" if seen[index] else ""
         skips = f" ({skipped[quantizer.name]} updates skipped)" if quantizer.name in skipped else ""
-        return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{skips}"
+        equalized = " equalized" * (index in simulation.adjustments.factors)
+        return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{equalized}{skips}"
 
     rows: list[tuple[str, ...]] = []
     for site in simulation.plan.sites:
@@ -50,10 +51,12 @@ def summary(simulation: Simulation) -> str:
     )
 
 
+def as_table(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def describe(model: nn.Module) -> str:
     """The plan of a prepared model, site by site, with the rule that chose each."""
     simulation = simulation_of(model)
-    rows = [COLUMNS, *plan_rows(simulation)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join((*lines, summary(simulation)))
+    return f"{as_table([COLUMNS, *plan_rows(simulation)])}\n{summary(simulation)}"

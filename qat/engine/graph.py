@@ -15,6 +15,7 @@ class TracedWeight:
     name: str
     shape: tuple[int, ...]
     left: bool
+    groups: int = 1
 
 
 @dataclass
@@ -66,6 +67,10 @@ class Node:
     #: An output that can be quantized is a single float tensor.
     single_output: bool = True
     dimensions: int = 0
+    #: Of its first output, in eval mode.
+    shape: tuple[int, ...] = ()
+    #: Whether it is a mean that leaves the batch and the channels apart.
+    spatial: bool = False
     weight: TracedWeight | None = None
     recurrence: TracedRecurrence | None = None
     batch_norm: TracedBatchNorm | None = None

@@ -32,6 +32,10 @@ def inspect_site(
         node.batch_norm = _batch_norm(arguments, module)
     elif role == "batch_norm" and node.batch_norm is not None:
         node.batch_norm.live |= bool(arguments.get("training"))
+    elif node.name == "mean":
+        axes = arguments.get("dim", arguments.get("axis"))
+        rank = arguments.get("input").dim()
+        node.spatial = all(axis % rank > 1 for axis in (axes if isinstance(axes, tuple | list) else [axes]))
     elif role == "own_range" and node.name in ("add", "mul", "cat"):
         node.masking |= any(_holds_mask(operand) for operand in arguments.operands())
 
@@ -60,7 +64,7 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
         return None
     if arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1 or arguments.get("max_norm"):
         return None
-    return TracedWeight(weight_name, shape, left)
+    return TracedWeight(weight_name, shape, left, arguments.get("groups", 1))
 
 
 def _recurrence(call: RecurrentCall, origins: Origins) -> TracedRecurrence | None:

@@ -1,16 +1,17 @@
 """Simulates a weighted op: folds batch norm, and puts the weight and the bias on their grids."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from qat.engine.layer_call import LayerCall
+from qat.engine.layer_call import PRODUCTS, LayerCall
 from qat.engine.plan import Fold, Layer
-from qat.numerics import weights
-from qat.numerics.activations import fake_quantize_dynamically
+from qat.numerics import integer_forward, weights
+from qat.numerics.activations import Factors, fake_quantize_dynamically
 from qat.numerics.batch_norm import as_affine
-from qat.numerics.grid import MIN_SCALE
+from qat.numerics.grid import MIN_SCALE, affine_grid
 
 
 class Operands(NamedTuple):
@@ -20,6 +21,10 @@ class Operands(NamedTuple):
     bias: Tensor | None
     scale: Tensor | None = None
     bias_scale: Tensor | None = None
+    #: The factors of the input's channels, which `weight` has been multiplied by.
+    factors: Factors | None = None
+    #: What takes the gradient of learned scales.
+    ends: Tensor | None = None
 
 
 def batch_norm_affine(fold: Fold, module: nn.Module) -> tuple[Tensor, Tensor]:
@@ -35,6 +40,10 @@ def weight_extremes(layer: Layer, weight: Tensor, gain: Tensor | None) -> Tensor
     if not layer.spec.per_channel:
         rows = (rows if gain is None else rows * gain.detach()[:, None]).reshape(layer.blocks, -1)
     return torch.stack((-rows.amin(dim=1), rows.amax(dim=1)), dim=1).flatten()
+
+
+def with_factors(weight: Tensor, factors: Factors | None) -> Tensor:
+    return weight if factors is None else weight * weights.per_input(factors.values, weight).to(weight.dtype)
 
 
 def resolve(
@@ -76,13 +85,40 @@ def resolve(
 def simulated_weight(layer: Layer, operands: Operands) -> Tensor:
     if operands.scale is None:
         return weights.fake_float16(operands.weight)
-    return weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec)
+    weight = weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec, operands.ends)
+    factors = operands.factors
+    return weight if factors is None else with_factors(weight, factors._replace(values=1 / factors.values))
+
+
+def simulated_bias(operands: Operands) -> Tensor | None:
+    bias, scale = operands.bias, operands.bias_scale
+    return bias if bias is None or scale is None else weights.fake_quantize_bias(bias, scale)
 
 
 def simulate(layer: Layer, call: LayerCall, operands: Operands) -> Tensor:
-    bias, bias_scale = operands.bias, operands.bias_scale
-    if bias is not None and bias_scale is not None:
-        bias = weights.fake_quantize_bias(bias, bias_scale)
     dynamic = layer.scheme == "dynamic" and call.input.numel() > 0
     input = fake_quantize_dynamically(call.input) if dynamic else call.input
-    return call.run(input, simulated_weight(layer, operands), bias)
+    return call.run(input, simulated_weight(layer, operands), simulated_bias(operands))
+
+
+def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Tensor | None) -> Tensor | None:
+    """What `simulate` gives, sooner and keeping less for backward. None where that does not apply.
+
+    `grid` is that of a static layer's input.
+    """
+    x, weight, scale, geometry = call.input, operands.weight, operands.scale, call.geometry()
+    if layer.scheme not in ("static", "dynamic") or scale is None or (call.name not in PRODUCTS and not geometry):
+        return None
+    if not integer_forward.worthwhile(x, weight) or not (scale.sum() < math.inf):
+        return None
+    if grid is None:
+        x, grid = fake_quantize_dynamically(x), torch.stack(affine_grid(*torch.aminmax(x.detach()), 255.0))
+    elif operands.factors is not None:
+        x = x / operands.factors.over(x)
+    if (codes := integer_forward.encode(x, grid)) is None:
+        return None
+    spec, limits = layer.spec, layer.spec.integer_range
+    if spec.observer == "learned" or spec.group_size is not None:
+        weight, limits = weights.fake_quantize_weight(weight, scale, spec, operands.ends), (-128, 127)
+    output = integer_forward.integer_layer(x, codes, weight, scale, limits, simulated_bias(operands), geometry)
+    return call.finish_product(output)

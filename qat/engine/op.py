@@ -35,6 +35,9 @@ class Op:
     #: Its result is a new tensor that its backward does not read, so it may be quantized in place.
     fresh: bool = False
     fixed_range: tuple[float, float] | None = None
+    #: Inputs below this all give the same result, to within rounding, so their range can stop here.
+    flat_below: float | None = None
+    flat_above: float | None = None
     #: For a function with several rows: whether this row applies to a call.
     applies: Callable[["Arguments"], bool] | None = None
     decomposition: Callable[..., Any] | None = None

@@ -20,6 +20,8 @@ class Quantizer:
     ceiling: float | None = None
     #: Beyond these bounds the op that follows gives the same result, so the range stops there.
     useful: tuple[float | None, float | None] = (None, None)
+    #: Which of the plan's `factor_groups` gives it per-channel factors, and its channels' axis: 1 or -1.
+    factors: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Plan:
     unrolled: tuple[int, ...]
     #: Modules in which an op that no example reached may run in float.
     lenient: tuple[str, ...]
+    #: The number of channels of each set of quantizers that share their factors.
+    factor_groups: tuple[int, ...] = ()
 
     def quantization(self) -> dict[str, object]:
         """What decides the numbers, by name. Plans that agree in this can share their ranges."""

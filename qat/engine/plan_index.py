@@ -38,3 +38,4 @@ class PlanIndex:
                 rows = site.layer.shape[0] if site.layer.spec.per_channel else site.layer.blocks
                 self.observed.append(Observed(site.layer.spec, rows))
                 self.observed_names.append(f"{site.name} weight")
+        self.learned = {index for index, entry in enumerate(self.observed) if entry.spec.observer == "learned"}

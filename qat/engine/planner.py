@@ -13,6 +13,7 @@ from qat.config.mapping import QConfigMapping
 from qat.config.names import lineage
 from qat.config.qconfig import Activations, QConfig, Weights
 from qat.config.targets import target_named
+from qat.engine.channels import with_factors
 from qat.engine.dataflow import Dataflow, Group
 from qat.engine.graph import Graph, Node, Value
 from qat.engine.layer_call import LOOKUPS, PRODUCTS
@@ -50,15 +51,18 @@ class Planner:
         steps = set(self.graph.flow.edges.values())
         listed = [n for n in self.ops if n.id in steps or (n.dimensions > 0 and not n.constant)]
         calls = sorted(self.graph.calls.values(), key=lambda call: not call.in_eval)
+        read_by_recurrent = {e.quantizer for each in expanded.values() for site in each for e in site.inputs}
+        quantizers, factor_groups = with_factors(self.flow, sites, self.quantizers, read_by_recurrent)
         return Plan(
             self.target,
             roots,
             tuple(site for n in listed for site in expanded.get(n) or [sites.get(n) or self._plain_site(n)]),
-            tuple(self.quantizers),
+            quantizers,
             tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None, c.method) for c in calls),
             tuple((*key, step) for key, step in self.graph.flow.edges.items()),
             tuple(sorted(self.graph.flow.unrolled)),
             self._lenient_modules([*sites, *expanded]),
+            factor_groups,
         )
 
     def _qconfig(self, node: Node) -> QConfig | None:
@@ -76,7 +80,8 @@ class Planner:
         if head.op is not None and head.op.fixed_range is not None and spec.fixed_range is None:
             spec = replace(spec, fixed_range=head.op.fixed_range, symmetric=False, limits=(0, spec.steps))
         floor, ceiling = (None if math.isinf(b) else b for b in group.tail.clamp or (-math.inf, math.inf))
-        return self._add(Quantizer(f"{self.names[head]} output", head.module, spec, floor, ceiling))
+        useful = self.flow.useful_range(group.tail)
+        return self._add(Quantizer(f"{self.names[head]} output", head.module, spec, floor, ceiling, useful))
 
     def _arriving_grid(self, values: set[Value]) -> int | None:
         origins = self.flow.origins(values)

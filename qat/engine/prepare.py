@@ -1,7 +1,6 @@
-"""The verbs that work on a model without Lightning: prepare, calibrate, set_phase."""
+"""The verbs that work on a model without Lightning: prepare and set_phase."""
 
-import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,15 +10,13 @@ from qat.config.mapping import as_mapping
 from qat.config.names import covers, require_module
 from qat.config.targets import target_named
 from qat.engine import state
-from qat.engine.examples import as_example, as_examples
+from qat.engine.examples import as_examples
 from qat.engine.plan import Plan
 from qat.engine.planner import Planner
 from qat.engine.scope import Scope, is_compile_shell
 from qat.engine.simulation import Simulation, modules_under, simulation_of, simulations_in
 from qat.engine.trace import trace
-from qat.engine.untouched import keeping_modes
 from qat.errors import ConfigError
-from qat.numerics.ranges import many_ranks
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -98,45 +95,6 @@ def prepare(
 
 def _same_numbers(plan: Plan, other: Plan) -> bool:
     return plan.roots == other.roots and list(plan.quantization().items()) == list(other.quantization().items())
-
-
-def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Sets the ranges to the extremes of `batches`, over all ranks. Each batch holds the model's arguments.
-
-    The model runs in float and in eval mode, so its weights and BN statistics stay as they are.
-    """
-    simulation, network = simulation_of(model), unwrapped(model)
-    if isinstance(batches, torch.Tensor):
-        raise ConfigError("calibrate takes a list of batches, not one tensor. Pass [(x,)].")
-    stepping, count = simulation.stepping, 0
-    before = stepping.manual, simulation.observes_in_eval
-    stepping.manual = simulation.observes_in_eval = True
-    simulation.ranges.discard()
-    try:
-        with torch.no_grad(), keeping_modes(network), simulation.switched(observe=True, fake_quant=False):
-            network.eval()
-            for batch in batches:
-                example = as_example(batch).placed_like(network)
-                _require_arguments(network, example.args, example.kwargs)
-                example(network)
-                count += 1
-        if count == 0 and not many_ranks():
-            raise ConfigError("calibrate got no batches. Pass at least one, as in calibrate(model, [(x,)]).")
-        stepping.commit(restart=True)
-    finally:
-        simulation.ranges.discard()
-        stepping.manual, simulation.observes_in_eval = before
-    return model
-
-
-def _require_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    try:
-        inspect.signature(model.forward).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ConfigError(
-            f"A calibration batch does not fit the model's forward ({error}). Pass the inputs without the "
-            "labels, as in calibrate(model, ((x,) for x, y in loader))."
-        ) from None
 
 
 def set_phase(

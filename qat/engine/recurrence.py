@@ -86,7 +86,8 @@ def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quan
         for index, order in zip(layer, (None, reversal), strict=False):
             tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
             cell = _TorchCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
-            inputs = F.linear(x if order is None else x.index_select(0, order), matrices[index][0], tensors.biases[0])
+            all_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
+            inputs = all_at_once(x if order is None else x.index_select(0, order))
             output, final = _sweep(cell, inputs.split(rows), [s if call.is_cell else s[index] for s in call.state])
             outputs.append(output if order is None else output.index_select(0, order))
             finals.append(final)

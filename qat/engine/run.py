@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from qat.config.schedule import FLOAT
+from qat.config.schedule import FLOAT, Phase
 from qat.engine import layers, recurrence
 from qat.engine.flow import module_label
 from qat.engine.layer_call import LayerCall
@@ -17,7 +17,7 @@ from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.scope import ON_PARAMETER, Frame, Scope, Walker
 from qat.engine.table import IN_PLACE
 from qat.errors import UnknownSiteError
-from qat.numerics.activations import extremes, fake_quantize, fake_quantize_dynamically
+from qat.numerics.activations import Factors, as_observed, extremes, fake_quantize, fake_quantize_dynamically
 from qat.numerics.batch_norm import synchronized_batch_norm
 from qat.numerics.ranges import many_ranks
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class Run(Walker):
     #: Whether to quantize an input that is already on its grid, which changes no value.
     requantizes = False
+    #: Whether the op at hand works in place.
+    writes_back = False
 
     def __init__(self, simulation: "Simulation", observing: bool) -> None:
         super().__init__(simulation)
@@ -36,6 +38,10 @@ class Run(Walker):
         self.found: dict[int, Tensor] = {}
         self.folded: set[int] = set()
         self.matrices: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self.factors, self.corrections = simulation.adjustments.factors, simulation.adjustments.corrections
+        #: Whether any learned range takes a gradient from this pass.
+        self.learned = False
+        self.learns = observing
         self._read_ranges()
 
     def _read_ranges(self) -> None:
@@ -93,6 +99,7 @@ class Run(Walker):
             return self._compute(None, function, arguments)
 
         target = arguments.get("input") if function in IN_PLACE or arguments.get("inplace") is True else None
+        self.writes_back = target is not None
         slots = arguments.slots() if site.inputs else []
         for entry in site.inputs:
             if (entry.own or self.requantizes) and entry.slot < len(slots):
@@ -106,6 +113,8 @@ class Run(Walker):
             result = self._compute(site, function, arguments)
             if site.output is not None:
                 result = self.quantize(site.output, result, overwrite=op.fresh)
+        if self.simulation.on_site is not None:
+            self.simulation.on_site(site, result)
         return result if target is None or result is target else self._write_back(target, result)
 
     def _allows_unknown(self, module: str, op: Op) -> bool:
@@ -131,13 +140,27 @@ class Run(Walker):
         observes = self.observing and phase.observe
         if x.numel() == 0 or not (phase.fake_quant or observes):
             return x
+        grid, factors = self.grids[quantizer], self.factors.get(quantizer)
         if phase.fake_quant:
-            x, found = fake_quantize(x, self.grids[quantizer], overwrite=overwrite)
+            ends = self._ends(quantizer, phase)
+            if ends is not None and (not overwrite or self.writes_back):
+                x = x.clone()  # Its backward reads it, and the model may go on to overwrite it.
+            x, found = fake_quantize(
+                x, grid, overwrite=overwrite, factors=factors, ends=None if ends is None else ends[0]
+            )
         else:
-            found = extremes(x.detach())
+            found = extremes(as_observed(x.detach(), grid, factors and factors.over(x)))
         if observes:
             self._note(quantizer, found)
         return x
+
+    def _ends(self, entry: int | None, phase: Phase) -> Tensor | None:
+        """The rows that take a learned range's gradient, while it learns."""
+        if entry is None or entry not in self.index.learned or not (self.learns and phase.observe):
+            return None
+        steps: Any = self.simulation.range_steps
+        self.learned = True
+        return steps[self.simulation.ranges.rows(entry)].float() if torch.is_grad_enabled() else None
 
     def _note(self, entry: int, found: Tensor) -> None:
         self.found[entry] = torch.maximum(self.found[entry], found) if entry in self.found else found
@@ -154,7 +177,9 @@ class Run(Walker):
         if fold is not None and (folds or not layer.spec.per_channel):
             affine = layers.batch_norm_affine(fold, self.simulation.scopes[fold.module].module)
         if entry is not None and observes:
-            self._note(entry, layers.weight_extremes(layer, call.weight, affine[0] if affine else None))
+            self._note(
+                entry, layers.weight_extremes(layer, self.equalized(site, call.weight), affine[0] if affine else None)
+            )
         if not phase.fake_quant:
             return arguments.call(function)
         if fold is not None and folds:
@@ -167,10 +192,22 @@ class Run(Walker):
         # With a wide input the layer runs in float, so its bias needs no int32 grid.
         narrow = site.inputs and not self.simulation.plan.quantizers[site.inputs[0].quantizer].spec.wide
         input_scale = self.scales[site.inputs[0].quantizer] if narrow else None
-        return layers.resolve(layer, weight, bias, affine, folds, input_scale, observed)
+        if (correction := self.corrections.get(site.id)) is not None:
+            bias = (correction if bias is None else bias + correction).to(weight.dtype)
+        operands = layers.resolve(layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed)
+        return operands._replace(factors=self._input_factors(site), ends=self._ends(entry, self.phases[site.module]))
+
+    def _input_factors(self, site: Site) -> Factors | None:
+        return self.factors.get(site.inputs[0].quantizer) if site.inputs else None
+
+    def equalized(self, site: Site, weight: Tensor) -> Tensor:
+        return layers.with_factors(weight, self._input_factors(site))
 
     def apply_layer(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Tensor:
-        return layers.simulate(layer, call, self.resolve(site, layer, call.weight, call.bias, affine, folds))
+        operands = self.resolve(site, layer, call.weight, call.bias, affine, folds)
+        grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
+        output = layers.on_int8_kernels(layer, call, operands, grid)
+        return layers.simulate(layer, call, operands) if output is None else output
 
     def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
         phase = FLOAT if site is None or call.input.numel() == 0 else self.phases[site.module]

@@ -1,7 +1,7 @@
 """What `prepare` attaches to a model: the plan, the ranges and each module's phase."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,18 +11,23 @@ from torch import Tensor, nn
 
 from qat.config.names import covers, join, parent
 from qat.config.schedule import Phase
-from qat.engine import recompute
-from qat.engine.plan import Plan
+from qat.engine import learning, recompute
+from qat.engine.adjustments import Adjustments
+from qat.engine.examples import Example
+from qat.engine.plan import Plan, Site
 from qat.engine.plan_index import PlanIndex
 from qat.engine.run import Run
 from qat.engine.scope import Scope, scopes_for
 from qat.engine.stepping import Stepping
 from qat.errors import ConfigError
+from qat.numerics.compiled import Kernel
 from qat.numerics.ranges import SKIPPED, Ranges, many_ranks
 
 ATTRIBUTE = "_qat"
-#: The ranges are a buffer too, so that weight averaging takes them along.
-BUFFER = "_qat_ranges"
+#: The ranges and the adjustments are buffers too, so that weight averaging takes them along.
+BUFFERS = ("_qat_ranges", "_qat_adjustments")
+#: Gets the scope and the arguments of a call from outside, and a function that runs it.
+Around = Callable[[Scope, Example, Callable[[], Any]], Any]
 
 
 def modules_under(root: nn.Module, roots: tuple[str, ...]) -> dict[str, nn.Module]:
@@ -38,7 +43,11 @@ class Simulation:
             helper = Scope(self, module, self.scopes[module].module, method)
             self.scopes[helper.key] = helper
         self.ranges = Ranges(self.index.observed)
+        self.adjustments = Adjustments(plan)
         self.stepping = Stepping(self)
+        self.around: Around | None = None
+        #: Is shown the result of every quantized site.
+        self.on_site: Callable[[Site, Any], None] | None = None
         self.sync_batch_norm = False
         #: Whether to observe although the model is in eval mode.
         self.observes_in_eval = False
@@ -55,42 +64,61 @@ class Simulation:
             scope.install()
         self.root.__dict__[ATTRIBUTE] = self
         self.root.__dict__["_apply"] = self._apply
-        self.root.register_buffer(BUFFER, self.ranges.state, persistent=False)
+        self.root._non_persistent_buffers_set.update(BUFFERS)
         self._move_ranges(next((p.device for p in self.root.parameters()), torch.device("cpu")))
         hide_ranges_from_ddp(self.root, "")
+        if self.index.learned:
+            self.root.register_parameter(learning.PARAMETER, nn.Parameter(torch.zeros_like(self.ranges.state[:, :2])))
+
+    @property
+    def range_steps(self) -> nn.Parameter | None:
+        return self.root._parameters.get(learning.PARAMETER) if self.index.learned else None
 
     def detach(self) -> None:
         for removable in (*self.scopes.values(), *self.hooks):
             removable.remove()
-        for name in (ATTRIBUTE, "_apply", BUFFER):
+        for name in (ATTRIBUTE, "_apply", *BUFFERS):
             delattr(self.root, name)
+        self.root._parameters.pop(learning.PARAMETER, None)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
         """`.to()`, `.half()` and the like: the ranges follow the device, and stay fp32."""
         type(self.root)._apply(self.root, convert, *args, **kwargs)
-        self._move_ranges(self.root.get_buffer(BUFFER).device)
+        self._move_ranges(self.root.get_buffer(BUFFERS[0]).device)
         return self.root
 
     def _move_ranges(self, device: torch.device) -> None:
         if device.type != "meta":
             self.ranges.to(device)
-        self.root._buffers[BUFFER] = self.ranges.state
+            self.adjustments.state = self.adjustments.state.to(device)
+            self.adjustments.read()
+        self.root._buffers.update(zip(BUFFERS, (self.ranges.state, self.adjustments.state), strict=True))
 
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if scope.key not in self.index.entries:
             return scope.forward(*args, **kwargs)  # No part of the traced model: a loss network, say.
+        if self.around is not None:
+            return self.around(scope, Example(args, kwargs), lambda: self._run(scope, args, kwargs))
+        return self._run(scope, args, kwargs)
+
+    def _run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.compiler.is_compiling():
-            self._before_eager_run()
+            self._before_eager_run(scope.module.training)
         run = self.make_run(self, scope.module.training or self.observes_in_eval)
         output = run.within(run.enter, scope, args, kwargs)
         run.require_folds_finished()
         if run.found:
             self.ranges.collect(run.found)
             self.stepping.collected = True
+        if (steps := self.range_steps) is not None and run.observing and not run.learned and torch.is_grad_enabled():
+            return learning.with_zero_gradient(output, steps)
         return output
 
-    def _before_eager_run(self) -> None:
+    def _before_eager_run(self, training: bool) -> None:
         recompute.install()
+        Kernel.training = torch.is_grad_enabled() and (training or self.observes_in_eval)
+        if not training and self.adjustments.version != self.adjustments.state._version:
+            self.adjustments.read()  # Weight averaging writes to the buffer.
         self.stepping.settle()
         if self.ranges.state.device != self.ranges.pending.device:
             self._move_ranges(self.ranges.state.device)  # FSDP moves buffers without `_apply`.
@@ -105,9 +133,12 @@ class Simulation:
         """With many ranks, freezing BN is a collective: all take rank 0's statistics, as DDP has them."""
         freezing = [name for name, phase in phases.items() if phase.freeze_bn > self.phases[name].freeze_bn]
         self.phases = {**self.phases, **phases}
+        self.share_statistics(freezing)
+
+    def share_statistics(self, names: Iterable[str]) -> None:
         if many_ranks():
             normalizing = {site.module for site in self.plan.sites if site.op == "batch_norm"}
-            modules = [self.scopes[name].module for name in freezing if name in normalizing]
+            modules = [self.scopes[name].module for name in names if name in normalizing]
             for buffer in (b for module in modules for b in module.buffers(recurse=False)):
                 dist.broadcast(buffer, src=0)
 
@@ -120,6 +151,14 @@ class Simulation:
             yield
         finally:
             self.phases = before
+
+    @contextmanager
+    def running_as(self, make_run: Callable[["Simulation", bool], Run]) -> Iterator[None]:
+        before, self.make_run = self.make_run, make_run
+        try:
+            yield
+        finally:
+            self.make_run = before
 
     @property
     def observes(self) -> bool:
@@ -146,7 +185,7 @@ class Simulation:
 
 def hide_ranges_from_ddp(wrapped: nn.Module, path: str) -> None:
     """Ranks agree on the ranges already, so DDP need not broadcast them before each forward pass."""
-    ignored = {*getattr(wrapped, "_ddp_params_and_buffers_to_ignore", ()), join(path, BUFFER)}
+    ignored = {*getattr(wrapped, "_ddp_params_and_buffers_to_ignore", ()), *(join(path, name) for name in BUFFERS)}
     wrapped.__dict__["_ddp_params_and_buffers_to_ignore"] = sorted(ignored)
 
 

@@ -1,4 +1,4 @@
-"""A simulation in a state dict: three tensors beside the model's own, under `_qat.`."""
+"""A simulation in a state dict: four tensors beside the model's own, under `_qat.`."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import Phase
+from qat.engine import learning
 from qat.engine.plan import Plan
 from qat.engine.simulation import ATTRIBUTE, Simulation
 from qat.errors import CheckpointError, first_line
@@ -35,6 +36,7 @@ def save(simulation: Simulation) -> dict[str, Tensor]:
     return {
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
         "ranges": simulation.ranges.state.detach(),
+        "adjustments": simulation.adjustments.state.detach(),
         "phases": phases_tensor(simulation),
     }
 
@@ -64,10 +66,13 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
             "with, or load it with qat.restore, which takes them from the checkpoint."
         )
-    if stored["ranges"].shape != simulation.ranges.state.shape or len(stored["phases"]) != len(simulation.phases):
+    states = {"ranges": simulation.ranges.state, "adjustments": simulation.adjustments.state}
+    if len(stored["phases"]) != len(simulation.phases) or any(stored[k].shape != v.shape for k, v in states.items()):
         raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
     with torch.no_grad():
-        simulation.ranges.state.copy_(stored["ranges"])
+        for key, tensor in states.items():
+            tensor.copy_(stored[key])
+    simulation.adjustments.read()
     simulation.ranges.discard()
     phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())
     simulation.phases = dict(zip(simulation.phases, phases, strict=True))
@@ -80,10 +85,13 @@ def take(state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor]:
 
 
 def _add_to_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    state_dict.pop(prefix + learning.PARAMETER, None)
     state_dict.update({prefix + PREFIX + key: value for key, value in save(vars(root)[ATTRIBUTE]).items()})
 
 
 def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    if (steps := vars(root)[ATTRIBUTE].range_steps) is not None:
+        state_dict[prefix + learning.PARAMETER] = torch.zeros_like(steps)
     # A float model's state dict has no such entries, and loads all the same.
     if stored := take(state_dict, prefix):
         load(vars(root)[ATTRIBUTE], stored)

@@ -6,8 +6,9 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from qat.engine import learning
 from qat.numerics.ranges import many_ranks
 
 if TYPE_CHECKING:
@@ -20,16 +21,28 @@ _serial = itertools.count()
 
 @functools.cache
 def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_optimizer_step)
     register_optimizer_step_post_hook(_after_optimizer_step)
 
 
+def stepped_by(optimizer: torch.optim.Optimizer, candidates: "list[Stepping]") -> "list[Stepping]":
+    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]} if candidates else set()
+    return [each for each in candidates if any(id(p) in stepped for p in each.simulation.root.parameters())]
+
+
+def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    for stepping in stepped_by(optimizer, [s for s in _living.values() if s.simulation.range_steps is not None]):
+        steps: Any = stepping.simulation.range_steps
+        if not stepping.manual:
+            learning.join(optimizer, steps)
+        if not stepping.simulation.observes:
+            steps.data.zero_()
+
+
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    waiting = [s for s in _living.values() if not s.manual and s.simulation.observes]
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]} if waiting else set()
-    for stepping in waiting:
-        if any(id(parameter) in stepped for parameter in stepping.simulation.root.parameters()):
-            stepping.has_optimizer = True
-            stepping.commit()
+    for stepping in stepped_by(optimizer, [s for s in _living.values() if not s.manual and s.simulation.observes]):
+        stepping.has_optimizer = True
+        stepping.commit()
 
 
 class Stepping:
@@ -52,8 +65,12 @@ class Stepping:
 
     def commit(self, *, widen: bool = False, restart: bool = False) -> None:
         self.collected = False
+        steps, moves = self.simulation.range_steps, None
+        if steps is not None:
+            moves = learning.GAIN * steps.detach().float()
+            steps.data.zero_()
         if self.simulation.index.observed:
-            self.simulation.ranges.commit(widen=widen, restart=restart)
+            self.simulation.ranges.commit(widen=widen, restart=restart, moves=moves)
 
     def settle(self) -> None:
         """For loops with no optimizer: a step ends with each forward pass, unless gradients are piling up.

@@ -81,15 +81,17 @@ _row("cat", "own_range", "tensors", "concat concatenate", operands=("tensors",),
 _row("mean", "own_range", "input dim", automatic=True, fresh=True, applies=_has_axes)
 _row("leaky_relu", "own_range", "input negative_slope inplace", automatic=True)
 _row("elu", "own_range", "input alpha inplace")
-for _name in ("hardswish", "silu", "mish", "gelu", "layer_norm", "group_norm", "instance_norm", "rms_norm"):
-    _row(_name, "own_range", "input inplace" if not _name.endswith("norm") else "input")
+for _name, _flat_below in {"hardswish": -3.5, "gelu": -4.0, "silu": -8.0, "mish": -8.0}.items():
+    _row(_name, "own_range", "input inplace", flat_below=_flat_below)
+for _name in ("layer_norm", "group_norm", "instance_norm", "rms_norm"):
+    _row(_name, "own_range")
 _row("scaled_dot_product_attention", "own_range", "query key value", operands=("query", "key", "value"))
 
 # The ranges whose uint8 scales are powers of two, as torch.ao and TensorFlow Lite have them.
-_row("sigmoid", "own_range", automatic=True, fixed_range=(0.0, 255 / 256))
-_row("hardsigmoid", "own_range", "input inplace", fixed_range=(0.0, 255 / 256))
+_row("sigmoid", "own_range", automatic=True, fixed_range=(0.0, 255 / 256), flat_below=-8.0, flat_above=8.0)
+_row("hardsigmoid", "own_range", "input inplace", fixed_range=(0.0, 255 / 256), flat_below=-3.1, flat_above=3.1)
 _row("softmax", "own_range", fixed_range=(0.0, 255 / 256))
-_row("tanh", "own_range", fixed_range=(-1.0, 127 / 128))
+_row("tanh", "own_range", fixed_range=(-1.0, 127 / 128), flat_below=-4.0, flat_above=4.0)
 
 _row("interpolate", "own_range")
 _row("interpolate", "keeps_range", "input size scale_factor mode", applies=_is_nearest)

@@ -173,6 +173,8 @@ class Tracer(Walker):
         outputs = tensors_in(result)
         node.single_output = isinstance(result, Tensor) and result.is_floating_point()
         node.dimensions = outputs[0].dim() if any(t.is_floating_point() for t in outputs) else 0
+        if outputs and self.in_eval and not outputs[0].is_nested:
+            node.shape = tuple(outputs[0].shape)
         for index, tensor in enumerate(outputs):
             unchanged = node.role == "keeps_range" and weight is not None and tensor in self.origins.known
             if not unchanged:

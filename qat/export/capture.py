@@ -3,11 +3,10 @@
 import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
-from unittest import mock
 
 import onnx_ir as ir
 import torch
@@ -50,11 +49,9 @@ class _Flat(nn.Module):
             return tuple(tensors_in(self.fill(iter(tensors))(taking_lengths(self.network))))
 
 
-@contextmanager
-def _running_as(simulation: Simulation, kind: Any, frozen: Frozen) -> Iterator[None]:
+def _running_as(simulation: Simulation, kind: Any, frozen: Frozen) -> AbstractContextManager[None]:
     executions: Counter[int] = Counter()
-    with mock.patch.object(simulation, "make_run", lambda owner, _: kind(owner, frozen, executions)):
-        yield
+    return simulation.running_as(lambda owner, _: kind(owner, frozen, executions))
 
 
 def _symbolic_len(value: Any) -> Any:

@@ -61,6 +61,9 @@ class Emitting(Run):
         if frozen.folded and layer.fold is not None:
             self.folded.add(layer.fold.site)
         call, shape = LayerCall(function, arguments, layer.left), frozen.operands.weight.shape
+        if frozen.operands.factors is not None:
+            quantizer = site.inputs[0].quantizer
+            call.input = _marker("Activation", [call.input], call.input.shape, quantizer=quantizer, absorbed=1)
         if call.name in PRODUCTS:
             output = _marker("Linear", [call.input], (*call.input.shape[:-1], shape[0]), **key)
             return call.finish_product(output)

@@ -24,6 +24,8 @@ class FrozenLayer:
     folded: bool = False
     #: Whether the op takes its output channels in dimension 1, as a transposed conv with one group does.
     swapped: bool = False
+    #: The factors of its output's channels, which its scales absorb.
+    divisors: Tensor | float = 1.0
 
 
 @dataclass

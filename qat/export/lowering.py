@@ -1,16 +1,20 @@
 """Replaces the marker nodes: with quantize and dequantize nodes, or with plain float ops for the baseline."""
 
+from dataclasses import replace
+
 import numpy
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
+from qat.engine.layers import with_factors
 from qat.engine.simulation import Simulation
 from qat.export import patterns
 from qat.export.builder import Builder, markers
 from qat.export.capture import Captured
 from qat.export.emit import DOMAIN
+from qat.export.factors import DIVIDED_BY, absorb_factors
 from qat.export.frozen import FrozenLayer
 from qat.export.quiet import quietly
 from qat.export.recurrent import CONTRIB, lower_recurrence
@@ -32,10 +36,12 @@ class FloatLowering:
     def lower(self) -> ir.Model:
         graph = self.model.graph
         patterns.pool_globally(graph)
+        self.absorb(graph)
         for node in markers(graph, "Linear", "Embedding", "Weight", "Bias"):
             key = node.attributes["site"].as_int(), node.attributes["execution"].as_int()
             build = Builder(node)
-            build.replace_anchor(getattr(self, node.op_type.lower())(build, self.frozen.layers[key], *node.inputs))
+            frozen = self.adjusted(self.frozen.layers[key], node)
+            build.replace_anchor(getattr(self, node.op_type.lower())(build, frozen, *node.inputs))
         for node in markers(graph, "Recurrent"):
             build, frozen = Builder(node), self.frozen.recurrences[node.attributes["execution"].as_int()]
             build.replace_anchor(*lower_recurrence(self, build, frozen))
@@ -53,6 +59,14 @@ class FloatLowering:
         with quietly():
             passes.DeduplicateHashedInitializersPass()(self.model)
         return self.model
+
+    def absorb(self, graph: ir.Graph) -> None:
+        """A float graph has no factors."""
+
+    def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
+        weight, factors = frozen.operands.weight, frozen.operands.factors
+        plain = with_factors(weight, factors and factors._replace(values=1 / factors.values))
+        return replace(frozen, operands=frozen.operands._replace(weight=plain))
 
     def arrange(self, graph: ir.Graph) -> None:
         """A float graph is fine as it is."""
@@ -92,7 +106,16 @@ class Int8Lowering(FloatLowering):
 
     def __init__(self, captured: Captured, simulation: Simulation) -> None:
         super().__init__(captured)
-        self.plan, self.grids = simulation.plan, simulation.ranges.grids()[0]
+        self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
+
+    def absorb(self, graph: ir.Graph) -> None:
+        absorb_factors(graph, self.simulation)
+        passes.RemoveUnusedNodesPass()(self.model)
+
+    def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
+        if (quantizer := marker.attributes.get_int(DIVIDED_BY)) is None:
+            return frozen
+        return replace(frozen, divisors=self.simulation.adjustments.factors[quantizer].values)
 
     def arrange(self, graph: ir.Graph) -> None:
         patterns.spread_grids(graph)
@@ -123,25 +146,24 @@ class Int8Lowering(FloatLowering):
             weight = build("Cast", build.constant(halves, name=frozen.layer.weight), to=_FLOAT)
         elif on_kernel := (stored := self.stored(frozen)).multiplied:
             zero = torch.tensor(stored.zero, dtype=stored.dtype)
-            weight = self._dequantized(build, frozen, stored.integers(build, axis), stored.scale, zero, axis)
+            weight = self._dequantized(build, stored.integers(build, axis), stored.scale, zero, axis)
         else:
             weight = stored.floats(build, axis)
         weight.meta[patterns.INT8] = on_kernel
         return weight
 
-    def _dequantized(
-        self, build: Builder, frozen: FrozenLayer, integers: ir.Value, scale: Tensor, zero: Tensor, axis: int
-    ) -> ir.Value:
-        scale = scale if frozen.layer.spec.per_channel and len(scale) > 1 else scale[0]
+    def _dequantized(self, build: Builder, integers: ir.Value, scale: Tensor, zero: Tensor, axis: int) -> ir.Value:
+        scale = scale if (scale != scale[0]).any() else scale[0]
         zeros = build.constant(zero.expand(scale.shape), name="zero")
         return build("DequantizeLinear", integers, build.constant(scale, name="scale"), zeros, axis=axis)
 
     def bias(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
-        _, bias, _, scale = frozen.operands
-        if bias is None or scale is None:
-            return super().bias(build, frozen)
+        bias, scale = frozen.operands.bias, frozen.operands.bias_scale
+        assert bias is not None
+        if scale is None:
+            return build.constant(bias / frozen.divisors, name="bias")
         integers = build.constant(bias_integers(bias, scale), numpy.int32, "bias")
-        return self._dequantized(build, frozen, integers, scale, torch.tensor(0, dtype=torch.int32), 0)
+        return self._dequantized(build, integers, scale / frozen.divisors, torch.tensor(0, dtype=torch.int32), 0)
 
     def embedding(self, build: Builder, frozen: FrozenLayer, ids: ir.Value) -> ir.Value:
         """Looks rows up before converting them, so that the table stays small in memory too."""

@@ -1,33 +1,61 @@
 """The fused fake-quant kernel for activations, and its straight-through gradient."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qat.numerics.compiled import Kernel, in_memory_order
-from qat.numerics.grid import affine_grid, to_integers
+from qat.numerics.compiled import Kernel, flat, in_memory_order, shaped
+from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers
 from qat.numerics.straight_through import straight_through
 
 
-def _round_to_grid(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """ReLU, range, rounding and clamp. Returns the values, where gradients pass, and (-min, max)."""
-    scale, lowest, highest, floor, ceiling = grid.unbind()
+class Factors(NamedTuple):
+    """Per-channel multipliers of a grid's scale, at most 1. Ranges are those of `x / values`."""
+
+    values: Tensor
+    axis: int
+
+    def over(self, x: Tensor) -> Tensor:
+        return self.values.view(-1, *[1] * (x.dim() - 1 - self.axis % x.dim()))
+
+
+def extremes(x: Tensor) -> Tensor:
+    """(-min, max) in fp32, so that merging batches or ranks is one maximum."""
+    return torch.stack((-x.amin(), x.amax())).float()
+
+
+def as_observed(x: Tensor, grid: Tensor, factors: Tensor | None) -> Tensor:
+    """What of `x` a range has to cover."""
+    useful = x.clamp(grid[USEFUL_LOW], grid[USEFUL_HIGH])
+    return useful if factors is None else useful / factors
+
+
+def _rounding(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(`x` after the ReLU, that on the grid, whether it is within the range, whether gradients pass)."""
+    scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
+    scale = scale if factors is None else scale * factors
     exact = x.float()
     active = exact.clamp(floor, ceiling)
     unsaturated = to_integers(active, scale, -math.inf, math.inf)
     integers = unsaturated.clamp(lowest, highest)
-    passes = (integers == unsaturated) & (exact > floor) & (exact < ceiling)
+    within = integers == unsaturated
+    return active, integers * scale, within, within & (exact > grid[FLOOR]) & (exact < grid[CEILING])
+
+
+def _round_to_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """ReLU, range, rounding and clamp. Returns the values, where gradients pass, and (-min, max)."""
+    active, values, _, passes = _rounding(x, grid, factors)
     # `active - active` is NaN for an infinity, which saturation would otherwise hide from the loss.
-    values = integers * scale + (active - active)
+    values = values + (active - active)
     # Inductor vectorizes float-to-uint8 stores, but not stores of bool.
     mask = torch.where(passes, 1.0, 0.0).to(torch.uint8)
-    return values.to(x.dtype), mask, extremes(active)
+    return values.to(x.dtype), mask, extremes(as_observed(active, grid, factors))
 
 
-def _round_to_grid_in_place(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
-    values, mask, found = _round_to_grid(x, grid)
+def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    values, mask, found = _round_to_grid(x, grid, factors)
     x.copy_(values)
     return mask, found
 
@@ -42,15 +70,34 @@ def _masked(gradient: Tensor, mask: Tensor) -> Tensor:
     return gradient * mask
 
 
+def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """LSQ+, by the logarithms of the range's two ends: (the gradient of `x`, that of the ends).
+
+    A saturated value moves with its end. Any other has a rounding error that grows with the range's width.
+    """
+    active, values, within, passes = _rounding(x, grid, factors)
+    rounding = torch.where(within, gradient * (values - active), 0).sum()
+    clipped = torch.where(within, 0, gradient * values)
+    ends = torch.stack((torch.where(values < 0, clipped, 0).sum(), torch.where(values > 0, clipped, 0).sum()))
+    shares = grid[1:3].abs() / (grid[2] - grid[1])
+    return torch.where(passes, gradient, 0), ends + rounding * shares.nan_to_num(0)
+
+
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
 _round_dynamically = Kernel(_round_to_own_grid)
 _mask_gradient = Kernel(_masked)
+_learn = Kernel(_range_gradients)
 
 
-def extremes(x: Tensor) -> Tensor:
-    """(-min, max) in fp32, so that merging batches or ranks is one maximum."""
-    return torch.stack((-x.amin(), x.amax())).float()
+def _by_channel(x: Tensor, factors: Factors | None) -> tuple[Tensor, Tensor | None]:
+    """A view of the memory of a dense `x` that is the same for most shapes, and factors that broadcast over it."""
+    if factors is None:
+        return flat(x), None
+    channels, inner = len(factors.values), x.stride(factors.axis)
+    if inner == 1 or channels == 1:
+        return flat(x).view(-1, channels).detach(), factors.values
+    return flat(x).view(-1, channels, inner).detach(), factors.values[:, None].detach()
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -69,34 +116,50 @@ class _StraightThrough(torch.autograd.Function):
         (mask,) = ctx.saved_tensors
         if gradient.stride() != mask.stride() or torch.is_grad_enabled():
             return _masked(gradient, mask), None, None
-        return _shaped(_mask_gradient(_flat(gradient), _flat(mask)), mask), None, None
+        return shaped(_mask_gradient(flat(gradient), flat(mask)), mask), None, None
 
 
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).detach()
+class _Learned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor, grid: Tensor, factors: Any, values: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(x, grid)
+        ctx.factors = factors
+        return values[0].clone() if torch.compiler.is_compiling() else values[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (x, grid), factors = ctx.saved_tensors, ctx.factors
+        if torch.compiler.is_compiling() or gradient.stride() != x.stride() or torch.is_grad_enabled():
+            return *_range_gradients(gradient, x, grid, factors and factors.over(x)), None, None, None
+        viewed, per_channel = _by_channel(x, factors)
+        passed, ends = _learn(_by_channel(gradient, factors)[0], viewed, grid, per_channel)
+        return shaped(passed, x), ends, None, None, None
 
 
-def _shaped(flat: Tensor, like: Tensor) -> Tensor:
-    # Detached, it is no view to autograd, so the model may still change it in place.
-    return flat.as_strided(like.shape, like.stride()).detach()
-
-
-def fake_quantize(x: Tensor, grid: Tensor, *, overwrite: bool = False) -> tuple[Tensor, Tensor]:
+def fake_quantize(
+    x: Tensor, grid: Tensor, *, overwrite: bool = False, factors: Factors | None = None, ends: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """`x` on the grid (a row as `numerics.grid` describes), in its own dtype, and its extremes.
 
     With `overwrite` the result may take the memory of `x`, which no one else may still need.
+    `ends` gets the gradient of a learned range.
     """
+    grid = grid.detach()
     if torch.compiler.is_compiling():
-        values, mask, found = _round_to_grid(x.detach(), grid)
+        values, mask, found = _round_to_grid(x.detach(), grid, factors and factors.over(x))
+        if ends is not None:
+            return _Learned.apply(x, ends, grid, factors, [values]), found
         return values + torch.where(mask.bool(), x - x.detach(), 0), found
     if in_memory_order(x) is None:
         x = x.contiguous()
-    grid = grid.detach()
-    if overwrite and not x._is_view():
-        mask, found = _round_in_place(_flat(x.detach()), grid)
-        return _StraightThrough.apply(x, _shaped(mask, x), []), found
-    values, mask, found = _round(_flat(x.detach()), grid)
-    return _StraightThrough.apply(x, _shaped(mask, x), [_shaped(values, x)]), found
+    viewed, per_channel = _by_channel(x, factors)
+    if overwrite and ends is None and not x._is_view():
+        mask, found = _round_in_place(viewed, grid, per_channel)
+        return _StraightThrough.apply(x, shaped(mask, x), []), found
+    values, mask, found = _round(viewed, grid, per_channel)
+    if ends is not None:
+        return _Learned.apply(x, ends, grid, factors, [shaped(values, x)]), found
+    return _StraightThrough.apply(x, shaped(mask, x), [shaped(values, x)]), found
 
 
 def fake_quantize_dynamically(x: Tensor) -> Tensor:

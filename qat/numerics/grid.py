@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 #: Columns of a grid row. The integers count from the zero point, so `value = integer * SCALE`.
-#: Two more columns hold the bounds of a fused ReLU or ReLU6.
-SCALE, LOWEST, HIGHEST = range(3)
+#: Then come the bounds of a fused ReLU or ReLU6, and those past which values are not worth observing.
+SCALE, LOWEST, HIGHEST, FLOOR, CEILING, USEFUL_LOW, USEFUL_HIGH = range(7)
 
 #: The product of two scales is a bias's scale, and must still be a normal fp32 number.
 MIN_SCALE = 1e-18

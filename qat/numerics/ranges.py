@@ -13,7 +13,10 @@ from qat.numerics.grid import MIN_SCALE, PASS_THROUGH_SCALE, affine_grid, symmet
 
 #: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
 #: by it removes the pull towards zero from the steps before the range was first set.
-NEGATED_LOW, HIGH, SEEN, SKIPPED = range(4)
+#: The two CUT columns are the shares of a batch's extremes that calibration found best to clip.
+NEGATED_LOW, HIGH, SEEN, SKIPPED, CUT_LOW, CUT_HIGH = range(6)
+#: A learned range grows by at most this much in one step, as a logarithm.
+LARGEST_MOVE = 0.1
 UNBOUNDED = (-math.inf, math.inf)
 
 
@@ -36,8 +39,8 @@ def _settings(entry: Observed) -> list[float]:
     spec = entry.spec
     fixed = isinstance(spec, Activations) and spec.fixed_range is not None
     symmetric = isinstance(spec, Weights) or spec.symmetric
-    low, high = UNBOUNDED if fixed else entry.useful
-    return [spec.momentum, spec.observer == "min_max", fixed, symmetric, *spec.integer_range, *entry.clamp, -low, high]
+    kinds = (spec.observer == "min_max", fixed, spec.observer == "learned", symmetric)
+    return [spec.momentum, *kinds, *spec.integer_range, *entry.clamp, *entry.useful]
 
 
 class Ranges:
@@ -47,15 +50,15 @@ class Ranges:
         self.sizes = [entry.rows for entry in entries]
         self.starts = [0, *torch.tensor(self.sizes, dtype=torch.long).cumsum(0).tolist()]
         self.activations = sum(isinstance(entry.spec, Activations) for entry in entries)
-        settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 10)
+        settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 11)
         self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
-        self.state = torch.zeros(self.starts[-1], 4, dtype=torch.float32)
+        self.state = torch.zeros(self.starts[-1], 6, dtype=torch.float32)
         #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf stands for nothing.
         self.pending = torch.full((self.starts[-1], 3), -math.inf, dtype=torch.float32)
         for row, entry in enumerate(entries):
             if isinstance(entry.spec, Activations) and entry.spec.fixed_range is not None:
                 low, high = entry.spec.fixed_range
-                self.state[row] = torch.tensor([-low, high, 1.0, 0.0])
+                self.state[row, :SKIPPED] = torch.tensor([-low, high, 1.0])
 
     def to(self, device: torch.device) -> None:
         self.settings, self.state = self.settings.to(device), self.state.to(device)
@@ -75,7 +78,7 @@ class Ranges:
         """A grid row for each activation, and its scale. A range not yet seen has an infinite scale."""
         rows = slice(self.activations)
         low, high, seen = self.bounds(rows)
-        symmetric, qmin, qmax, floor, ceiling = self.settings[rows, 3:8].unbind(1)
+        symmetric, qmin, qmax, *bounds = self.settings[rows, 4:].unbind(1)
         scale, lowest, highest = affine_grid(low, high, qmax - qmin)
         centred = symmetric_scale(torch.maximum(-low, high), qmax - qmin, MIN_SCALE)
         scale = torch.where(symmetric > 0, centred, scale)
@@ -84,7 +87,7 @@ class Ranges:
             torch.where(seen, torch.where(symmetric > 0, qmin, lowest), -math.inf),
             torch.where(seen, torch.where(symmetric > 0, qmax, highest), math.inf),
         )
-        return torch.stack((*columns, floor, ceiling), dim=1), torch.where(seen, scale, math.inf)
+        return torch.stack((*columns, *bounds), dim=1), torch.where(seen, scale, math.inf)
 
     def collect(self, found: dict[int, Tensor]) -> None:
         """Adds one forward pass's (-min, max) per entry to what the next `commit` applies."""
@@ -96,30 +99,43 @@ class Ranges:
         self.pending.copy_(torch.maximum(self.pending, batch))
 
     @torch.no_grad()
-    def commit(self, *, widen: bool = False, restart: bool = False) -> None:
+    def commit(self, *, widen: bool = False, restart: bool = False, moves: Tensor | None = None) -> None:
         """Moves the ranges by what all ranks collected: one all-reduce, and no read by the host.
 
-        `widen` makes every observer a min-max one, and `restart` drops the old range first.
+        `widen` makes every observer a min-max one, and `restart` drops the old range first. A learned range
+        follows only `moves`, the changes in the logarithms of its two ends.
         """
         if many_ranks():
             # The state travels too, so ranks that somehow differ are equal again after one step.
             message = torch.cat((self.pending, self.state), dim=1)
             dist.all_reduce(message, op=dist.ReduceOp.MAX)
-            pending, state = message.split((3, 4), dim=1)
+            pending, state = message.split((3, 6), dim=1)
         else:
             pending, state = self.pending, self.state
         batch, broken = pending.split((2, 1), dim=1)
-        momentum, min_max, fixed = self.settings[:, :3].split(1, dim=1)
-        old, seen, skipped = state.split((2, 1, 1), dim=1)
+        momentum, min_max, fixed, learned, symmetric = self.settings[:, :5].split(1, dim=1)
+        old, seen, skipped, cut = state.split((2, 1, 1, 2), dim=1)
         usable = batch.isfinite().all(dim=1, keepdim=True) & (fixed == 0)
-        batch = torch.minimum(batch, self.settings[:, 8:10])
+        cut = torch.zeros_like(cut) if restart else cut
+        batch = batch * (1 - cut)
         known = old / torch.where(seen > 0, seen, 1.0)
         averaged = known + momentum * (batch - known)
         moved = torch.where((min_max > 0) | widen, torch.maximum(known, batch), averaged)
+        if moves is not None:
+            moves = torch.where(symmetric > 0, moves.sum(1, keepdim=True), moves).nan_to_num(0)
+            moved = torch.where(learned > 0, known * moves.clamp(-LARGEST_MOVE, LARGEST_MOVE).exp(), moved)
         moved = torch.where((seen == 0) | restart, batch, moved)
-        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0))
+        # Under per-channel factors, it is the range's end that stands in for a fused ReLU6.
+        moved = torch.minimum(moved, self.settings[:, 7:9].abs())
+        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0), cut)
         self.state.copy_(torch.cat(columns, dim=1))
         self.discard()
+
+    def clip(self, index: int, ends: Tensor, typical: Tensor) -> None:
+        """Narrows a seen range to (-low, high). Observers go on clipping as much off `typical` batches."""
+        state = self.state[self.rows(index)]
+        state[:, :SEEN] = torch.minimum(state[:, :SEEN], ends)
+        state[:, CUT_LOW:] = torch.where(typical > 0, 1 - ends / typical, 0).clamp(0, 1)
 
     def none_seen(self) -> bool:
         observed = self.settings[:, 2] == 0

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from qat.numerics import onednn
+
+
+def _is_fast(x: Tensor, weight: Tensor) -> bool:
+    return len(x) * weight.numel() >= onednn.WORTH_A_KERNEL and x.dtype == weight.dtype and onednn.applies(x)
 
 
 class _Offsets(torch.autograd.Function):
@@ -12,13 +19,29 @@ class _Offsets(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor, inputs: list[Tensor], rows: int) -> Tensor:
-        ctx.inputs = inputs
+        ctx.inputs, ctx.weight = inputs, weight.detach()
         return bias.expand(rows, -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None, None]:  # type: ignore[override]
-        weight = gradient.t() @ torch.cat(ctx.inputs).to(gradient.dtype) if ctx.needs_input_grad[0] else None
+        if torch.is_grad_enabled():
+            raise NotImplementedError("A quantized recurrent layer has no second derivative. Map it to None.")
+        weight = None
+        if ctx.needs_input_grad[0]:
+            x = torch.cat(ctx.inputs).to(gradient.dtype)
+            weight = onednn.weight_gradient(gradient, x) if _is_fast(x, ctx.weight) else gradient.t() @ x
         return weight, gradient.sum(0), None, None
+
+
+class _FastStep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, offsets: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return onednn.float_product(x, weight, offsets[0])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:  # type: ignore[override]
+        return onednn.float_product(gradient, ctx.weight.t()) if ctx.needs_input_grad[0] else None, gradient, None
 
 
 class StepwiseLinear:
@@ -28,13 +51,17 @@ class StepwiseLinear:
         self.weight, self.bias = weight, bias
         self.inputs: list[Tensor] = []
         self.offsets: Sequence[Tensor] = ()
-        if len(rows_per_step) > 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
             bias = weight.new_zeros(len(weight)) if bias is None else bias
-            self.offsets = _Offsets.apply(weight, bias, self.inputs, sum(rows_per_step)).split(list(rows_per_step))
-            self.transposed = weight.detach().t()
+            offsets = _Offsets.apply(weight, bias, self.inputs, sum(rows_per_step))
+            self.offsets = offsets.split(list(rows_per_step)) if len(rows_per_step) > 1 else [offsets]
+            self.weight = weight.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.offsets:
-            return torch.nn.functional.linear(x, self.weight, self.bias)
+            return F.linear(x, self.weight, self.bias)
+        offsets = self.offsets[len(self.inputs)]
         self.inputs.append(x.detach())
-        return torch.addmm(self.offsets[len(self.inputs) - 1], x, self.transposed)
+        if _is_fast(x, self.weight):
+            return _FastStep.apply(x, offsets, self.weight)
+        return torch.addmm(offsets, x, self.weight.t())

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qat.config.qconfig import Weights
-from qat.numerics.compiled import Kernel, in_memory_order
+from qat.numerics.compiled import Kernel, in_memory_order, shaped
 from qat.numerics.grid import BIAS_PEAK, MIN_SCALE, symmetric_scale, to_integers
 from qat.numerics.straight_through import straight_through
 
@@ -14,7 +14,15 @@ def per_row(values: Tensor, weight: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (weight.dim() - 1))
 
 
-def _rows(weight: Tensor) -> Tensor:
+def per_input(values: Tensor, weight: Tensor) -> Tensor:
+    """One value per input channel, shaped to broadcast over `weight`, which may be a grouped convolution's."""
+    grouped = values.view(-1, weight.shape[1])
+    rows = grouped if len(grouped) == 1 else grouped.repeat_interleave(len(weight) // len(grouped), dim=0)
+    return rows.view(*rows.shape, *[1] * (weight.dim() - 2))
+
+
+def as_rows(weight: Tensor) -> Tensor:
+    """A row per output channel, in the order of memory."""
     ordered = in_memory_order(weight)
     return (weight if ordered is None else ordered).reshape(weight.shape[0], -1).detach()
 
@@ -34,26 +42,50 @@ _round = Kernel(_round_rows)
 
 def channel_peaks(weight: Tensor) -> Tensor:
     """The largest magnitude of each output channel, in fp32."""
-    return _peaks(_rows(weight))
+    return _peaks(as_rows(weight))
 
 
 def weight_scale(peaks: Tensor, spec: Weights, blocks: int, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
     """One scale per channel (or per block of channels), raised where the int32 bias would overflow."""
     lowest, highest = spec.integer_range
-    scale = symmetric_scale(peaks, highest - lowest, MIN_SCALE)
+    scale = symmetric_scale(peaks, (highest - lowest) * spec.multiples, MIN_SCALE)
     if bias is not None and input_scale is not None:
         scale = torch.maximum(scale, bias.detach().float().abs() / (input_scale * BIAS_PEAK))
     return scale if spec.per_channel else scale.view(blocks, -1).amax(1).repeat_interleave(len(scale) // blocks)
 
 
-def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
+def group_multiples(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
+    """(output channels, groups): how many times its row's scale each group takes."""
+    assert spec.group_size is not None
+    peaks = weight.detach().float().abs().reshape(*weight.shape[:2], -1).amax(2)
+    peaks = torch.nn.functional.max_pool1d(peaks, spec.group_size, ceil_mode=True)
+    # The margin keeps a row's own peak from tipping a multiple over by a rounding error.
+    return (peaks / (scale[:, None] * spec.integer_range[1]) - 1e-3).ceil().clamp(1, spec.multiples)
+
+
+def weight_steps(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
+    """The distance between neighbouring values of each entry, shaped to broadcast over `weight`."""
+    if spec.group_size is None:
+        return per_row(scale, weight)
+    multiples = group_multiples(weight, scale, spec).repeat_interleave(spec.group_size, dim=1)[:, : weight.shape[1]]
+    return (multiples * scale[:, None]).view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+
+
+def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights, ends: Tensor | None = None) -> Tensor:
+    """`ends` gets the gradient of learned scales (LSQ), by their logarithms."""
+    if spec.group_size is not None or spec.observer == "learned" or torch.compiler.is_compiling():
+        steps, exact = weight_steps(weight, scale, spec), weight.detach().float()
+        values = to_integers(exact, steps, *spec.integer_range) * steps
+        if spec.observer == "learned":
+            weight = weight * ((values - exact).abs() <= steps * 0.501)  # A clipped weight passes no gradient.
+        if ends is not None:
+            learned = per_row(ends[:, 1].repeat_interleave(len(weight) // len(ends)), weight)
+            weight = weight + (learned * (values - weight.detach())).to(weight.dtype)
+        return straight_through(weight, values.to(weight.dtype))
     if in_memory_order(weight) is None:
         weight = weight.contiguous()
     lowest, highest = (scale.new_full((), limit) for limit in spec.integer_range)
-    rounded = _round(_rows(weight), scale, lowest, highest)
-    if torch.compiler.is_compiling() and not weight.is_contiguous():
-        return straight_through(weight, rounded.view(weight.movedim(1, -1).shape).movedim(-1, 1))
-    return straight_through(weight, rounded.as_strided(weight.shape, weight.stride()).detach())
+    return straight_through(weight, shaped(_round(as_rows(weight), scale, lowest, highest), weight))
 
 
 def bias_integers(bias: Tensor, bias_scale: Tensor) -> Tensor:

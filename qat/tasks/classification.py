@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from qat.engine.examples import Example
+from qat.engine.examples import Example, as_example
 from qat.engine.structure import tensors_in
 from qat.errors import DataError
 from qat.tasks.sharding import shard
@@ -18,16 +18,13 @@ from qat.tasks.sharding import shard
 _LABEL_KEYS = ("labels", "label")
 
 
-def split_batch(batch: Any) -> tuple[Example, Tensor]:
-    """A batch is (inputs..., labels), or a mapping of keyword inputs with `labels` or `label` among them."""
+def split_batch(batch: Any) -> tuple[Example, Tensor | None]:
+    """A batch is (inputs..., labels), a mapping of keyword inputs with `labels` or `label`, or inputs alone."""
     if isinstance(batch, Mapping) and (key := next((k for k in _LABEL_KEYS if k in batch), None)):
         return Example((), {name: value for name, value in batch.items() if name != key}), batch[key]
     if isinstance(batch, tuple | list) and len(batch) > 1:
         return Example(tuple(batch[:-1]), {}), batch[-1]
-    raise DataError(
-        f"A batch of type {type(batch).__name__} has no labels. Yield (inputs, labels) or a dict with 'labels', "
-        "or bring your own LightningModule as the model."
-    )
+    return as_example(batch), None
 
 
 class Classification(LightningModule):
@@ -56,6 +53,11 @@ class Classification(LightningModule):
     def _logits(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, labels = split_batch(batch)
         logits = tensors_in(inputs(self.model))[0].float()
+        if labels is None:
+            raise DataError(
+                f"A batch of type {type(batch).__name__} has no labels. Yield (inputs, labels) or a dict with "
+                "'labels', train without them with distill=1, or bring your own LightningModule as the model."
+            )
         if labels.is_floating_point() or labels.shape != logits.shape[:1] + logits.shape[2:]:
             raise DataError(
                 f"An nn.Module is trained as a classifier, and these labels ({labels.dtype}, {list(labels.shape)}) "

@@ -1,0 +1,52 @@
+"""Finds the least that must stay in float for a metric's loss to stay within a budget."""
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from qat.analysis.comparison import Comparison
+from qat.analysis.units import float_rules, steps_of
+from qat.engine.plan import Plan
+
+#: A module's name, or (module, op, index).
+Rule = str | tuple[str, str, int]
+#: After the search, this many of the chosen units get a second chance in int8, the largest first.
+_SECOND_CHANCES = 12
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that go to float together: one module's, and those that share their weights."""
+
+    rules: tuple[Rule, ...]
+    weights: int
+
+
+def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
+    rules, by_name = float_rules(plan), {step.head.name: step for step in steps_of(plan)}
+    steps = [by_name[name] for name in comparison.ranking]
+    names = {step.head.id: {site.layer.weight or site.name for site in step.layers if site.layer} for step in steps}
+    units = []
+    while steps:
+        members, steps = steps[:1], steps[1:]
+        for member in members:
+            id = member.head.id
+            linked = [s for s in steps if rules[s.head.id] == rules[id] or names[s.head.id] & names[id]]
+            members += linked
+            steps = [step for step in steps if step not in linked]
+        units.append(Unit(tuple(dict.fromkeys(rules[m.head.id] for m in members)), sum(m.weights for m in members)))
+    return units
+
+
+def least_in_float(units: Sequence[Unit], meets: Callable[[tuple[Unit, ...]], bool]) -> tuple[Unit, ...]:
+    """`units` are ranked by sensitivity. `meets` tries the model with some in float, which takes a while."""
+    meets, count = functools.cache(meets), 0
+    while count < len(units) and not meets(tuple(units[:count])):
+        count = min(max(2 * count, 1), len(units))
+    count = bisect.bisect_left(range(count), True, count // 2, key=lambda n: meets(tuple(units[:n])))
+    chosen = tuple(units[:count])
+    for unit in sorted(chosen[:-1], key=lambda unit: -unit.weights)[:_SECOND_CHANCES]:
+        if meets(without := tuple(other for other in chosen if other is not unit)):
+            chosen = without
+    return chosen

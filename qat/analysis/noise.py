@@ -1,0 +1,41 @@
+"""Signal-to-noise ratios, summed over batches."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.engine.structure import tensors_in
+
+#: What is shown for no noise at all. fp32 itself is not much more exact.
+EXACT_DB = 120.0
+
+
+class Noise:
+    def __init__(self) -> None:
+        self.signal = self.noise = 0.0
+        self.values = self.clipped = 0
+
+    def add(self, got: Any, expected: Any, step: Tensor | None = None) -> None:
+        """A value that is off by more than half a `step` was clipped."""
+        for a, b in zip(tensors_in(got), tensors_in(expected), strict=False):
+            if a.shape == b.shape and b.is_floating_point():
+                finite = b.isfinite()
+                error = torch.where(finite, a.float() - b.float(), 0).nan_to_num(1e15, 1e15, 1e15)
+                self.signal += float(torch.linalg.vector_norm(torch.where(finite, b.float(), 0))) ** 2
+                self.noise += float(torch.linalg.vector_norm(error, dtype=torch.double)) ** 2
+                self.values += b.numel()
+                self.clipped += 0 if step is None else int((error.abs() > 0.501 * step).sum())
+
+    @property
+    def relative(self) -> float:
+        return math.sqrt(self.noise / max(self.signal, 1e-30))
+
+    @property
+    def decibels(self) -> float | None:
+        return min(-20 * math.log10(max(self.relative, 1e-30)), EXACT_DB) if self.values else None
+
+    @property
+    def clipped_share(self) -> float | None:
+        return self.clipped / self.values if self.values else None

@@ -1,0 +1,48 @@
+"""How much each step alone, quantized in a float model, disturbs the model's outputs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from qat.analysis.noise import Noise
+from qat.analysis.units import Step
+from qat.engine.examples import Example
+from qat.engine.op import Arguments
+from qat.engine.plan import Layer, Site
+from qat.engine.recurrent_call import RecurrentCall
+from qat.engine.run import Run
+from qat.engine.simulation import Simulation
+from qat.export.shapes import fresh
+
+
+class _Alone(Run):
+    def __init__(self, step: Step, simulation: Simulation, observing: bool) -> None:
+        super().__init__(simulation, observing=False)
+        self.head, self.quantizers = step.head, set(step.quantizers)
+        self.corrections = {}  # They also make up for the steps before, which are exact here.
+
+    def _fuses_clamp(self, quantizer: int) -> bool:
+        return quantizer in self.quantizers
+
+    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
+        return super().quantize(quantizer, x, overwrite) if quantizer in self.quantizers else x
+
+    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+        return super()._layer(site, layer, function, arguments) if site is self.head else arguments.call(function)
+
+    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
+        return super()._recurrent(site if site is self.head else None, call)
+
+
+def sensitivities(simulation: Simulation, steps: Sequence[Step], examples: Sequence[Example]) -> dict[int, float]:
+    """The outputs' relative error, by the id of each step that has weights. It costs a forward pass for each."""
+    noises = {step.head.id: Noise() for step in steps if step.layers}
+    for example in examples:
+        with simulation.switched(fake_quant=False):
+            expected = fresh(example)(simulation.root)
+        for step in (step for step in steps if step.layers):
+            with simulation.running_as(functools.partial(_Alone, step)):
+                noises[step.head.id].add(fresh(example)(simulation.root), expected)
+    return {id: noise.relative for id, noise in noises.items()}

@@ -1,0 +1,47 @@
+"""Where to end a range so that clipping and rounding together do the least harm."""
+
+import torch
+from torch import Tensor
+
+from qat.config.qconfig import Activations, Weights
+from qat.numerics.grid import to_integers
+
+BINS = 2048
+#: The share of the values that percentile calibration clips at each end.
+PERCENTILE_TAIL = 1e-4
+_TRIED = 64
+
+
+def histogram(x: Tensor, low: float, high: float) -> Tensor:
+    """Counts over [low, high], without the zeros, which every grid holds exactly."""
+    counts = torch.histc(x.float(), BINS, low, high).double()
+    zero_bin = torch.histc(x.new_zeros(1, dtype=torch.float32), BINS, low, high)
+    return (counts - zero_bin * (x.numel() - torch.count_nonzero(x))).clamp(min=0)
+
+
+def activation_ends(counts: Tensor, low: float, high: float, spec: Activations) -> Tensor:
+    """(-low, high) for a histogram over a range that holds 0."""
+    edges = torch.linspace(low, high, BINS + 1, dtype=torch.double, device=counts.device)
+    if spec.calibration == "percentile":
+        below = counts.cumsum(0) / counts.sum()
+        first, last = torch.searchsorted(below, below.new_tensor([PERCENTILE_TAIL, 1 - PERCENTILE_TAIL]))
+        return torch.stack((-edges[first], edges[last + 1])).clamp(min=0).float()
+    centres = (edges[1:] + edges[:-1]) / 2
+    shares = torch.linspace(1, 0, _TRIED + 1, dtype=torch.double, device=counts.device)[:-1] ** 2
+    lows, highs = low * shares, high * shares
+    # The squared error of each pair of ends: what each end clips, and a twelfth of a squared step for all.
+    clipped = [(beyond.clamp(min=0) ** 2) @ counts for beyond in (lows[:, None] - centres, centres - highs[:, None])]
+    width = 2 * torch.maximum(-lows[:, None], highs) if spec.symmetric else highs - lows[:, None]
+    error = clipped[0][:, None] + clipped[1] + counts.sum() * (width / spec.steps) ** 2 / 12
+    best = error.argmin()
+    return torch.stack((-lows[best // _TRIED], highs[best % _TRIED])).float()
+
+
+def weight_peaks(rows: Tensor, spec: Weights) -> Tensor:
+    """For each row, the peak whose grid gives the least squared error."""
+    rows = rows.detach().float()
+    lowest, highest = spec.integer_range
+    tried = rows.abs().amax(dim=1) * torch.linspace(1, 0.3, 15, device=rows.device)[:, None]
+    steps = (tried / highest).clamp(min=1e-30)[..., None]
+    errors = torch.stack([(to_integers(rows, step, lowest, highest) * step - rows).square().sum(1) for step in steps])
+    return tried.gather(0, errors.argmin(dim=0, keepdim=True))[0]

@@ -1,0 +1,52 @@
+"""Distillation from the float model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine.examples import Example
+from qat.engine.prepare import unwrapped
+from qat.engine.simulation import simulation_of
+from qat.engine.structure import tensors_in
+from qat.errors import ConfigError
+from qat.export.replica import cpu_replica
+
+
+class Teacher:
+    """A frozen float copy of a prepared model, as that is now."""
+
+    def __init__(self, model: nn.Module) -> None:
+        network = unwrapped(model)
+        weight = next(p for p in network.parameters() if p.is_floating_point())
+        self.model = cpu_replica(network)
+        simulation_of(self.model).detach()
+        self.model.to(weight.device, weight.dtype).requires_grad_(False)
+
+    @torch.no_grad()
+    def predict(self, example: Example, module: str = "", method: str = "forward") -> Any:
+        part = self.model.get_submodule(module)
+        return example.placed_like(self.model)(part if method == "forward" else getattr(part, method))
+
+    def loss(self, output: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        """How far the model's `output` for these arguments is from the teacher's."""
+        return distance(output, self.predict(Example(args, kwargs)))
+
+
+def distance(output: Any, target: Any) -> Tensor:
+    """The squared error over the target's variance. That suits logits, embeddings and regressions alike."""
+    # Outputs that exist in training only, such as an auxiliary head's, come last.
+    pairs = zip(tensors_in(output), tensors_in(target), strict=False)
+    errors = []
+    for got, expected in pairs:
+        if got.requires_grad and got.shape == expected.shape and got.dim():
+            finite = expected.isfinite()
+            expected = torch.where(finite, expected.float(), 0)
+            spread = expected.var(correction=0) if expected.numel() > 1 else expected.square().sum()
+            errors.append(torch.where(finite, got.float() - expected, 0).square().mean() / spread.clamp(min=1e-12))
+    if not errors:
+        raise ConfigError(
+            "Distillation found no output that the model has in both train and eval mode. Quantize a submodule that "
+            "returns its predictions, or turn distillation off."
+        )
+    return torch.stack(errors).mean()
