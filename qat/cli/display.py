@@ -59,7 +59,7 @@ def show_metrics(metrics: dict[str, dict[str, float]]) -> None:
 
 def show_ranking(comparison: Comparison, most: int = 10) -> None:
     rows = {row.site: row for row in comparison.layers}
-    keys = ("sensitivity", "weight_snr_db", "activation_snr_db", "activation_clipped", "runtime_snr_db")
+    keys = ("sensitivity", "weight_snr_db", "activation_snr_db")
     worst = ((name, *(shown(key, rows[name][key]) for key in keys)) for name in comparison.ranking[:most])
     _show([COLUMNS[key] for key in keys], worst)
 

@@ -44,6 +44,7 @@ class Rule(Grid):
     group_size: PositiveInt | None = None
     weight_observer: WeightObserver | None = None
     correct_bias: bool = True
+    tune_rounding: bool = True
     split_gates: bool = False
     linear_output: Part = Grid()
     sigmoid: Part = Grid()

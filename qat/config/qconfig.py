@@ -79,6 +79,8 @@ class Weights:
     limits: tuple[int, int] | None = None
     #: Whether calibration takes out the shift that rounding gives the layer's outputs.
     correct_bias: bool = True
+    #: Whether calibration tunes which way a small layer's weights round.
+    tune_rounding: bool = True
     #: Input channels per group. A group's scale is a whole multiple of its row's, so int8 kernels still apply.
     group_size: int | None = None
     #: The largest integer that those multiples may give.
@@ -113,11 +115,8 @@ class Weights:
         return replace(self, limits=(-peak, peak))
 
 
-def _weights(
-    bits: int, per_channel: bool, group_size: int | None, observer: WeightObserver | None, correct_bias: bool
-) -> Weights:
-    observer = observer or ("learned" if bits in range(FEW_BITS + 1) else "current")
-    return Weights(observer, bits=bits, per_channel=per_channel, correct_bias=correct_bias, group_size=group_size)
+def _weights(bits: int, observer: WeightObserver | None, **settings: Any) -> Weights:
+    return Weights(observer or ("learned" if bits in range(FEW_BITS + 1) else "current"), bits=bits, **settings)
 
 
 @dataclass(frozen=True)
@@ -160,6 +159,7 @@ class QConfig:
         group_size: int | None = None,
         weight_observer: WeightObserver | None = None,
         correct_bias: bool = True,
+        tune_rounding: bool = True,
         split_gates: bool = False,
         **parts: "QConfig | None",
     ) -> "QConfig":
@@ -174,10 +174,13 @@ class QConfig:
         bounds: Any = None if fixed_range is None else tuple(fixed_range)
         observer = observer or ("learned" if activation_bits in range(FEW_BITS + 1) else "moving_average")
         calibration = calibration or ("min_max" if observer == "min_max" else "mse")
+        tuned = {"correct_bias": correct_bias, "tune_rounding": tune_rounding}
         return cls(
             "static",
             Activations(observer, momentum, activation_bits, symmetric, bounds, None, calibration, equalize),
-            replace(_weights(weight_bits, per_channel, group_size, weight_observer, correct_bias), momentum=momentum),
+            _weights(
+                weight_bits, weight_observer, momentum=momentum, per_channel=per_channel, group_size=group_size, **tuned
+            ),
             split_gates,
             tuple((name, part.activations if part else None) for name, part in sorted(parts.items())),
         )
@@ -191,10 +194,12 @@ class QConfig:
         group_size: int | None = None,
         weight_observer: WeightObserver | None = None,
         correct_bias: bool = True,
+        tune_rounding: bool = True,
         split_gates: bool = False,
     ) -> "QConfig":
         """Integer weights; a linear layer takes its input's range from each batch, at run time too."""
-        weights = _weights(weight_bits, per_channel, group_size, weight_observer, correct_bias)
+        tuned = {"correct_bias": correct_bias, "tune_rounding": tune_rounding}
+        weights = _weights(weight_bits, weight_observer, per_channel=per_channel, group_size=group_size, **tuned)
         return cls("dynamic", weights=weights, split_gates=split_gates)
 
     @classmethod

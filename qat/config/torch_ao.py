@@ -97,4 +97,4 @@ def _weights(observer: Any) -> Weights:
     if observer.qscheme not in _SYMMETRIC or observer.quant_min >= 0:
         raise _refuse(observer, f"weights must be signed and symmetric, not {observer.qscheme}")
     per_channel, limits = observer.qscheme in _PER_CHANNEL, (observer.quant_min, observer.quant_max)
-    return Weights(**statistics, per_channel=per_channel, limits=limits, correct_bias=False)
+    return Weights(**statistics, per_channel=per_channel, limits=limits, correct_bias=False, tune_rounding=False)

@@ -1,14 +1,19 @@
-"""What calibration finds besides ranges: per-channel factors, and corrections of the layers' biases."""
+"""What calibration finds besides ranges: per-channel factors, corrections of biases, and nudges to rounding."""
+
+import math
+from collections import Counter
 
 import torch
 from torch import Tensor
 
-from qat.engine.layer_call import LOOKUPS
+from qat.engine.layer_call import LOOKUPS, PRODUCTS
 from qat.engine.plan import Plan
 from qat.numerics.activations import Factors
 
 #: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
 VALUE, IS_SET = range(2)
+#: A nudge is as large as its weight, so only small layers get one. They are also the ones that rounding hurts most.
+MOST_NUDGED_WEIGHTS, MOST_NUDGED_INPUTS = 40_000, 512
 
 
 class Adjustments:
@@ -21,8 +26,17 @@ class Adjustments:
         self.correctable = {
             id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias and layer.scheme != "float16"
         }
+        users = Counter(layer.weight for layer in layers.values())
+        self.nudgeable = {
+            site.id: math.prod(layer.shape)
+            for site in plan.sites
+            if (layer := layers.get(site.id)) and site.op in ("conv2d", *PRODUCTS) and users[layer.weight] == 1
+            if layer.spec.tune_rounding and layer.spec.per_channel and layer.scheme != "float16"
+            if math.prod(layer.shape) <= MOST_NUDGED_WEIGHTS and math.prod(layer.shape[1:]) <= MOST_NUDGED_INPUTS
+            if layer.spec.group_size is None
+        }
         #: The first row says whether the model was calibrated at all.
-        self.sizes = [1, *plan.factor_groups, *self.correctable.values()]
+        self.sizes = [1, *plan.factor_groups, *self.correctable.values(), *self.nudgeable.values()]
         self.state = torch.zeros(sum(self.sizes), 2, dtype=torch.float32)
         self.read()
 
@@ -38,15 +52,21 @@ class Adjustments:
         for index, quantizer in enumerate(self.plan.quantizers):
             if quantizer.factors and (factors := values[quantizer.factors[0]]) is not None:
                 self.factors[index] = Factors(factors, quantizer.factors[1])
-        corrections = zip(self.correctable, values[len(self.plan.factor_groups) :], strict=True)
-        self.corrections = {site: values for site, values in corrections if values is not None}
+        rest = iter(values[len(self.plan.factor_groups) :])
+        self.corrections = {site: each for site in self.correctable if (each := next(rest)) is not None}
+        self.nudges = {site: each for site in self.nudgeable if (each := next(rest)) is not None}
         self.version = self.state._version
 
-    def set(self, factors: dict[int, Tensor], corrections: dict[int, Tensor]) -> None:
-        """Replaces everything. `factors` is by group, and `corrections` by site."""
+    def set(self, factors: dict[int, Tensor], nudges: dict[int, Tensor], corrections: dict[int, Tensor]) -> None:
+        """Replaces everything. `factors` is by group, and the others by site."""
         groups = (factors.get(group) for group in range(len(self.plan.factor_groups)))
         self.state.zero_()
-        values = (self.state.new_ones(1), *groups, *map(corrections.get, self.correctable))
+        values = (
+            self.state.new_ones(1),
+            *groups,
+            *map(corrections.get, self.correctable),
+            *map(nudges.get, self.nudgeable),
+        )
         for rows, each in zip(self.state.split(self.sizes), values, strict=True):
             if each is not None:
                 rows[:, VALUE], rows[:, IS_SET] = each, 1.0

@@ -54,9 +54,12 @@ def resolve(
     folds: bool,
     input_scale: Tensor | None,
     observed: tuple[Tensor, Tensor, Tensor] | None,
+    nudge: Tensor | None,
 ) -> Operands:
     """`affine` is the batch norm that follows, and `observed` the bounds from the weight's observer."""
     unfolded = weight
+    if nudge is not None:
+        weight = weight + nudge.view(layer.shape).to(weight.dtype)
     if affine is not None and folds:
         gain, shift = affine
         bias = (shift if bias is None else bias * gain + shift).to(weight.dtype)

@@ -53,6 +53,8 @@ class Layer:
     fold: Fold | None = None
     #: A weight that is not quantized per channel has a scale for each of this many blocks of rows: its gates.
     blocks: int = 1
+    #: Those of a convolution.
+    groups: int = 1
 
 
 @dataclass(frozen=True)

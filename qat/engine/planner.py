@@ -120,7 +120,9 @@ class Planner:
             for node in nodes if spec else ():
                 assert spec is not None and node.weight is not None
                 fold = self._fold(self.flow.groups[node])
-                layers[node] = Layer(name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold)
+                layers[node] = Layer(
+                    name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold, groups=node.weight.groups
+                )
         return layers
 
     def _scheme(self, node: Node) -> Any:

@@ -192,9 +192,12 @@ class Run(Walker):
         # With a wide input the layer runs in float, so its bias needs no int32 grid.
         narrow = site.inputs and not self.simulation.plan.quantizers[site.inputs[0].quantizer].spec.wide
         input_scale = self.scales[site.inputs[0].quantizer] if narrow else None
+        nudge = self.simulation.adjustments.nudges.get(site.id)
         if (correction := self.corrections.get(site.id)) is not None:
             bias = (correction if bias is None else bias + correction).to(weight.dtype)
-        operands = layers.resolve(layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed)
+        operands = layers.resolve(
+            layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed, nudge
+        )
         return operands._replace(factors=self._input_factors(site), ends=self._ends(entry, self.phases[site.module]))
 
     def _input_factors(self, site: Site) -> Factors | None:

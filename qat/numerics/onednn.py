@@ -49,7 +49,7 @@ def integer_convolution(
     ops = torch.ops.onednn
     packed = ops.qconv_prepack(integers, scale, step, zero, *geometry, 1, list(codes.shape))
     zeros = torch.zeros(len(scale), dtype=torch.long)
-    unquantized = (1.0, 0, torch.float32, "none", [], "")
+    unquantized: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
     return ops.qconv_pointwise(codes, step, zero, packed, scale, zeros, bias, *geometry, 1, *unquantized)
 
 

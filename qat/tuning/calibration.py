@@ -21,6 +21,7 @@ from qat.numerics.ranges import SEEN, many_ranks
 from qat.tuning.bias_correction import BiasCorrection
 from qat.tuning.equalizing import ChannelStatistics
 from qat.tuning.measuring import Measuring, over_ranks
+from qat.tuning.rounding import InputCovariances
 
 #: The later passes need the data again. They get an even sample of the batches, within these bounds.
 KEPT_BYTES = 1 << 27
@@ -79,7 +80,7 @@ def undisturbed(simulation: Simulation) -> Iterator[None]:
 class _Calibration:
     def __init__(self, simulation: Simulation, call: Callable[..., Any]) -> None:
         self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
-        self.sample = Sample()
+        self.sample, self.covariances = Sample(), InputCovariances(simulation)
 
     def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> None:
         simulation = self.simulation
@@ -94,11 +95,11 @@ class _Calibration:
     def find_extremes(self, examples: Iterable[Example]) -> dict[int, Tensor]:
         """The one pass over all the data. Returns the factors, by group."""
         adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
-        adjustments.set({}, {})
+        adjustments.set({}, {}, {})
         for example in examples:
             self.sample.add(example)
             self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
-        adjustments.set(factors := statistics.factors(), {})
+        adjustments.set(factors := statistics.factors(), {}, {})
         for quantizer, each in adjustments.factors.items():
             self.ranges.pending[quantizer, :SEEN] = statistics.ends(quantizer, each.values)
         self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf  # `clip` sees them under the factors.
@@ -125,6 +126,7 @@ class _Calibration:
                 self.ranges.clip(entry, ends, ends)
 
     def clip_activations(self) -> None:
+        """The same pass gathers the covariances."""
         simulation, ranges = self.simulation, self.ranges
         lows, highs, seen = (column.tolist() for column in ranges.bounds(slice(ranges.activations)))
         spans = {
@@ -147,8 +149,9 @@ class _Calibration:
                     counts[quantizer] += clipping.histogram(observed, *spans[quantizer])
                     found[quantizer] = torch.maximum(found.get(quantizer, ends), ends)
 
-        for example in self.sample.examples if spans else ():
-            self.run(example, observing=any(site.sweeps for site in simulation.plan.sites), activation=count)
+        recurrent = any(site.sweeps for site in simulation.plan.sites)
+        for example in self.sample.examples if spans or self.covariances.sums else ():
+            self.run(example, observing=recurrent, activation=count, call=self.covariances.add)
             for quantizer in list(found):
                 typical[quantizer] += torch.cat((found.pop(quantizer), grids.new_ones(1)))
         ranges.discard()
@@ -179,7 +182,8 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
             factors = calibration.find_extremes(examples)
             calibration.clip_weights()
             calibration.clip_activations()
-            adjustments.set(factors, calibration.find_corrections())
+            adjustments.set(factors, nudges := calibration.covariances.nudges(), {})
+            adjustments.set(factors, nudges, calibration.find_corrections())
     except BaseException:
         ranges.state.copy_(before[0])
         adjustments.state.copy_(before[1])

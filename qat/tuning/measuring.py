@@ -41,10 +41,11 @@ class Measuring(Run):
         observing: bool,
         activation: Callable[[int, Tensor], object] | None = None,
         weight: Callable[[Site, Tensor], object] | None = None,
+        call: Callable[[Site, LayerCall], object] | None = None,
         output: Callable[[Site, Tensor, int], Tensor] | None = None,
     ) -> None:
         super().__init__(simulation, observing)
-        self.on_activation, self.on_weight, self.on_output = activation, weight, output
+        self.on_activation, self.on_weight, self.on_call, self.on_output = activation, weight, call, output
 
     def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
         if self.on_activation is not None and x.numel():
@@ -64,6 +65,8 @@ class Measuring(Run):
         call = LayerCall(function, arguments, layer.left)
         if self.on_weight is not None:
             self.on_weight(site, call.weight)
+        if self.on_call is not None:
+            self.on_call(site, call)
         output = super()._layer(site, layer, function, arguments)
         if self.on_output is None or not output.numel():
             return output

@@ -45,7 +45,8 @@ class OscillationFreezer:
             steps = weight_steps(operands.weight, operands.scale, layer.spec) / run.equalized(
                 site, torch.ones_like(weight)
             )
-            now = to_integers(weight.float(), steps, *layer.spec.integer_range)
+            offset = operands.weight / run.equalized(site, torch.ones_like(weight)) - weight  # Calibration's nudge.
+            now = to_integers(weight + offset, steps, *layer.spec.integer_range)
             if name not in self.state:
                 self.state[name] = [now, torch.zeros_like(now), torch.zeros_like(now), now.clone()]
             last, direction, frequency, average = (each.to(now.device) for each in self.state[name])
@@ -54,4 +55,4 @@ class OscillationFreezer:
             frequency = torch.where(frozen, frequency, frequency.lerp((change * direction < 0).float(), MOMENTUM))
             average = torch.where(frozen, average, average.lerp(now, MOMENTUM))
             self.state[name] = [now, torch.where(change == 0, direction, change), frequency, average]
-            weight.copy_(torch.where(frequency > LIMIT, average.round() * steps, weight))
+            weight.copy_(torch.where(frequency > LIMIT, average.round() * steps - offset, weight))
