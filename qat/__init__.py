@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from qat.engine.registry import mark_opaque as mark_opaque
     from qat.engine.registry import register_op as register_op
     from qat.errors import QatError as QatError
+    from qat.export.formats import load as load
     from qat.export.pipeline import export as export
-    from qat.export.runtime import load as load
     from qat.tuning.calibration import calibrate as calibrate
     from qat.tuning.distillation import Teacher as Teacher
     from qat.tuning.oscillation import OscillationFreezer as OscillationFreezer
@@ -50,7 +50,7 @@ _HOMES = {
     "register_op": "engine.registry",
     "QatError": "errors",
     "export": "export.pipeline",
-    "load": "export.runtime",
+    "load": "export.formats",
     "compare": "analysis.comparison",
     "Teacher": "tuning.distillation",
     "OscillationFreezer": "tuning.oscillation",

@@ -7,11 +7,11 @@ from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, keep_suffix: bool = False) -> Iterator[Path]:
     """Yields a scratch path, which becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     # A fixed name, so that what a killed process left behind is reused and does not pile up.
-    scratch = path.with_name(f".{path.name}.partial")
+    scratch = path.with_name(f".{path.name}.partial{path.suffix * keep_suffix}")
     try:
         yield scratch
         with scratch.open("rb+") as written:

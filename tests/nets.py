@@ -64,6 +64,20 @@ class Lit(L.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
 
 
+def uneven(activation=nn.ReLU):
+    """Its channels differ in size a hundredfold, as those of trained depthwise networks do."""
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 1), activation(), nn.Conv2d(16, 16, 3, groups=16), activation(), nn.Conv2d(16, 16, 1)),
+        *(activation(), nn.Flatten(), nn.Linear(16 * 36, 10)),
+    )
+    with torch.no_grad():
+        gains = torch.logspace(-1, 1, 16)
+        model[0].weight *= gains.view(-1, 1, 1, 1)
+        model[0].bias *= gains
+        model[2].weight /= gains.view(-1, 1, 1, 1)
+    return model
+
+
 def images(count=8, seed=0):
     return torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
 

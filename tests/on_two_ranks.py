@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from nets import Lit, Net, Wired, images, loader, ranges, snapshot, step, trainer
+from nets import Lit, Net, Wired, images, loader, ranges, snapshot, step, trainer, uneven
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -42,6 +42,24 @@ def bare_ddp():
         "state": snapshot(model),
         "collectives": reduce.call_count,
     }
+
+
+def calibration_and_learned_ranges():
+    model = qat.prepare(uneven(), qat.QConfig.static(weight_bits=4, observer="learned"), images())
+    qat.calibrate(model, [images(32, seed) * (1 + RANK) for seed in range(RANK + 1)])
+    calibrated, wrapped = snapshot(model), DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(wrapped.parameters(), 1e-3)
+    for frozen in (False, False, True, True):
+        step(qat.set_phase(wrapped, observe=not frozen), images(seed=RANK), optimizer)
+    return calibrated, snapshot(model)
+
+
+def distilled_with_few_bits():
+    module = Lit()
+    torch.optim.swa_utils.update_bn([images(64)], module)
+    callback = Qat(qat.QConfig.static(weight_bits=4), distill=True, freeze_oscillations=True)
+    trainer(callback, qat.Resumable(), devices=2, strategy="ddp").fit(module, loader(64))
+    return snapshot(module)
 
 
 def one_sided_branch():
@@ -98,7 +116,7 @@ def slow_then_failing_export():
         raise OSError("the disk is gone")
 
     group = dist.group.WORLD
-    with mock.patch.object(export_callback, "export_replica", fail), mock.patch.object(export_callback, "rehearse"):
+    with mock.patch.object(export_callback, "export_explained", fail), mock.patch.object(export_callback, "rehearse"):
         fitting = trainer(
             Qat(),
             qat.Int8Export("failing"),

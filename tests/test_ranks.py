@@ -40,6 +40,15 @@ def test_the_plain_api_under_bare_ddp():
         torch.testing.assert_close(ours, one_process, rtol=1e-3, atol=1e-4)
 
 
+def test_ranks_agree_on_what_calibration_finds_and_on_learned_ranges():
+    (first, second), distilled = on_two_ranks("calibration_and_learned_ranges", "distilled_with_few_bits")
+    assert all(map(same_state, first, second))
+    assert first[0]["_qat.adjustments"][1:].any()
+    assert not torch.equal(first[0]["_qat.ranges"], first[1]["_qat.ranges"])
+    assert same_state(*distilled)
+    assert distilled[0]["_qat.adjustments"].any()
+
+
 def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
     (first, second), failures = on_two_ranks("lightning_ddp", "slow_then_failing_export")
     assert same_state(first["state"], second["state"])

@@ -9,8 +9,9 @@ from qat.analysis.comparison import Comparison, compare_replica
 from qat.analysis.units import recording
 from qat.engine.examples import Example
 from qat.engine.simulation import simulation_of
-from qat.export.pipeline import Evaluate, FailedCheck, export_replica
+from qat.export.pipeline import FailedCheck, export_replica
 from qat.export.report import Limits, Report
+from qat.export.verification import Evaluate
 
 
 def export_explained(

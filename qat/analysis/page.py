@@ -36,7 +36,7 @@ def write_page(
     advice: str = "",
 ) -> None:
     rows, by_name = comparison.layers, {row.site: row for row in comparison.layers}
-    latency = {"float": report.latency_ms["float"], "int8": report.latency_ms["int8"]}
+    latency = {f"{kind}, {name}": ms for name, each in report.latencies().items() for kind, ms in each.items()}
     panels = {"size (kB)": {name: size / 1000 for name, size in report.size_bytes.items()}, "latency (ms)": latency}
     drawn = {"layers": charts.layers(rows), "cost": charts.bars(panels)}
     if comparison.ranking:

@@ -20,22 +20,24 @@ from qat.callbacks.training import QuantizationAwareTraining
 from qat.engine import checkpoints, state
 from qat.engine.examples import Example
 from qat.engine.simulation import simulation_of, simulations_in
-from qat.errors import ConfigError, ExportError
+from qat.errors import ConfigError, ExportError, require_one_of
+from qat.export.formats import format_of
 from qat.export.pipeline import rehearse
 from qat.export.replica import cpu_replica, switch_to_int8
 from qat.export.report import Limits, Report
 
 
 class Int8Export(Callback):
-    """Writes `model.onnx`, `report.json` and `report.html` into `directory`, from the best quantized checkpoint.
+    """Writes `model.onnx` (or `.pt2`), `report.json` and `report.html`, from the best quantized checkpoint.
 
     The best is that of the ModelCheckpoint with a `monitor`; without one, the final weights are used.
     `limits` are those of `qat.export`, and their `monitor` defaults to that checkpoint's.
     """
 
-    def __init__(self, directory: str | os.PathLike[str] = "export", **limits: Any) -> None:
-        Limits.named(limits)
-        self.directory, self.limits = Path(directory), limits
+    def __init__(self, directory: str | os.PathLike[str] = "export", format: str = "onnx", **limits: Any) -> None:
+        require_one_of("format", format, ("onnx", "pt2"))
+        self.directory, self.path, self.limits = Path(directory), Path(directory, f"model.{format}"), limits
+        format_of(self.path).chosen(Limits.named(limits).runtimes)
         self.report: Report | None = None
         self._unsharded: LightningModule | None = None
         self._validated: set[str] = set()
@@ -75,7 +77,7 @@ class Int8Export(Callback):
         self._inherited |= {getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks}
 
         def prove_possible() -> None:
-            rehearse(self._replica(pl_module), network, example, self.directory)
+            rehearse(self._replica(pl_module), network, example, self.path)
             tracking.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
         strategies.on_rank_zero(trainer, prove_possible)
@@ -143,7 +145,7 @@ class Int8Export(Callback):
             evaluate = functools.partial(evaluation.validate, loaders=data, datamodule=trainer.datamodule, like=trainer)  # type: ignore[attr-defined]
             if selector and selector.monitor in self._validated and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
-        path = self.directory / "model.onnx"
+        path = self.path
         report, comparison, failure = export_explained(replica, network, path, example, Limits(**limits), evaluate)
         report["checkpoint"] = Path(best).name or None
         report.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]

@@ -79,7 +79,7 @@ def analyze(config: Config) -> None:
     module, limits = opened.built.module, Limits(**experiment.export_limits(config, opened.built))
     inputs = opened.training_inputs(max(config.schedule.calibration_steps, 1))
     with TemporaryDirectory() as scratch:
-        path = Path(scratch, "model.onnx")
+        path = Path(scratch, f"model.{config.export.format}")
         report, _, _ = export_explained(module, opened.network, path, opened.example, limits, opened.evaluator())
     comparison, advice = compare_replica(simulation_of(module), inputs[:_COMPARED_BATCHES]), ""
     display.show_report(report)

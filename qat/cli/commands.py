@@ -16,7 +16,8 @@ _NOISE = (
     ".*is smaller than the logging interval",
     ".*Checkpoint directory .* exists and is not empty",
     ".*LeafSpec",
-    "int8 is slower than float|The first input|The evaluation |The int8 outputs",  # The closing table has these notes.
+    # The closing table has these notes.
+    "int8 is slower than float|The first input|The evaluation |The int8 outputs|Do not run|Plain torch",
     ".*`srun` command is available",
     ".*module.s. in eval mode at the start of training",
 )

@@ -132,5 +132,5 @@ def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
 
 def export_limits(config: Config, experiment: Experiment) -> dict[str, Any]:
     monitor, mode = monitored(config, experiment)
-    limits = config.export.model_dump(include={"tolerance", "metric_tolerance", "max_drop"})
+    limits = config.export.model_dump(include={"tolerance", "metric_tolerance", "max_drop", "runtimes"})
     return {**limits, "monitor": monitor, "higher_is_better": mode == "max"}

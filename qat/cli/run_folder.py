@@ -40,7 +40,7 @@ def _require_free(folder: Path, resume: bool | str) -> None:
     is_run = (folder / ID_FILE).exists()
     if resume is True and not is_run:
         raise ConfigError(f"There is no run to resume in {folder}. Check run_dir, or use resume=auto to start one.")
-    results = [*folder.glob("checkpoints/*.ckpt"), *folder.glob("export/*.onnx")]
+    results = [*folder.glob("checkpoints/*.ckpt"), *folder.glob("export/model.*")]
     if not is_run and (results or (folder / CONFIG_FILE).exists()):
         raise ConfigError(f"{folder} holds files that a run would overwrite. Choose another run_dir.")
     if results and not resume:

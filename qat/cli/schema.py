@@ -12,6 +12,7 @@ from qat.errors import ConfigError, nearest
 NAME_GUARD = "/"
 
 Bits = Annotated[int, Field(ge=2, le=8)]
+Names = Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]
 Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16", "float"]
 
 
@@ -85,7 +86,7 @@ class QConfigs(Rule):
     modules: Rules = {}
     calls: list[CallRule] = []
     #: The submodules to quantize, if not the whole model.
-    only: Annotated[list[str], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)] = []
+    only: Names = []
 
     @property
     def quantizes(self) -> bool:
@@ -125,6 +126,8 @@ class Logger(Section):
 
 class Export(Section):
     enabled: bool = True
+    format: Literal["onnx", "pt2"] = "onnx"
+    runtimes: Names | None = None
     tolerance: NonNegativeFloat | None = None
     metric_tolerance: NonNegativeFloat = 0.01
     max_drop: NonNegativeFloat | None = 0.05

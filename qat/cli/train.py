@@ -107,7 +107,7 @@ def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cl
         built.model.compile()
 
     record = RunRecord(values, folder, facts, example)
-    export = Int8Export(folder / "export", **experiment.export_limits(config, built))
+    export = Int8Export(folder / "export", config.export.format, **experiment.export_limits(config, built))
     callbacks: list[Callback] = [Resumable(config.seed)]
     if config.qconfig.quantizes:
         callbacks += [_quantization(config, built.modules, example), *[export] * config.export.enabled]
@@ -139,7 +139,7 @@ def _fit(config: Config, values: dict[str, Any], folder: Path, cluster: ranks.Cl
     finally:
         trainer.finish_loggers(loggers, status)
     if lightning.is_global_zero and export.report is not None:
-        display.show_report(export.report, folder / "export" / "model.onnx")
+        display.show_report(export.report, export.path)
     elif lightning.is_global_zero:
         display.show_metrics({"last epoch": {name: float(value) for name, value in lightning.callback_metrics.items()}})
         print(f"Checkpoints: {last.parent}")

@@ -15,9 +15,8 @@ from qat.cli.schema import Config
 from qat.engine.describe import describe
 from qat.engine.simulation import simulation_of
 from qat.errors import DataError, ExportError
-from qat.export.pipeline import onnx_path
+from qat.export.formats import format_of, load
 from qat.export.report import Limits, Report
-from qat.export.runtime import load
 
 
 def _export(config: Config, opened: Opened, path: Path) -> tuple[Report, Comparison]:
@@ -32,7 +31,8 @@ def _export(config: Config, opened: Opened, path: Path) -> tuple[Report, Compari
 
 
 def convert(config: Config) -> None:
-    path = onnx_path(config.output or "model.onnx").resolve()
+    path = Path(config.output or f"model.{config.export.format}").resolve()
+    format_of(path).chosen(config.export.runtimes)
     opened = open_checkpoint(config, needs_data=False)
     report, comparison = _export(config, opened, path)
     report.update(getattr(opened.data, "report_entries", {}), checkpoint=Path(config.checkpoint or "").name)
@@ -50,8 +50,8 @@ def evaluate(config: Config) -> None:
         raise DataError("There is no validation data to evaluate on. Add data=NAME.")
     if config.file is None:
         with TemporaryDirectory() as folder:
-            return display.show_report(_export(config, opened, Path(folder, "model.onnx"))[0])
-    exported, calls = load(config.file), itertools.count()
+            return display.show_report(_export(config, opened, Path(folder, f"model.{config.export.format}"))[0])
+    exported, calls = load(config.file, (config.export.runtimes or [None])[0]), itertools.count()
 
     def serve(*args: Any, **kwargs: Any) -> Any:
         next(calls)

@@ -46,6 +46,10 @@ def with_factors(weight: Tensor, factors: Factors | None) -> Tensor:
     return weight if factors is None else weight * weights.per_input(factors.values, weight).to(weight.dtype)
 
 
+def without_factors(weight: Tensor, factors: Factors | None) -> Tensor:
+    return with_factors(weight, factors and factors._replace(values=1 / factors.values))
+
+
 def resolve(
     layer: Layer,
     weight: Tensor,
@@ -89,8 +93,7 @@ def simulated_weight(layer: Layer, operands: Operands) -> Tensor:
     if operands.scale is None:
         return weights.fake_float16(operands.weight)
     weight = weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec, operands.ends)
-    factors = operands.factors
-    return weight if factors is None else with_factors(weight, factors._replace(values=1 / factors.values))
+    return without_factors(weight, operands.factors)
 
 
 def simulated_bias(operands: Operands) -> Tensor | None:

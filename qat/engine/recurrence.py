@@ -23,7 +23,15 @@ Quantize = Callable[[int, Tensor], Tensor]
 Feed = Callable[[int, Tensor], Tensor]
 
 
-class _TorchCell(Cell):
+class TensorCell(Cell):
+    def split(self, gates: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return gates.split([width * gates.shape[1] // sum(widths) for width in widths], dim=1)
+
+    def apply(self, function: str, x: Tensor) -> Tensor:
+        return getattr(torch, function)(x)
+
+
+class _TrainingCell(TensorCell):
     def __init__(
         self, kind: str, sweep: Sweep, tensors: SweepTensors, rows: Sequence[int], quantize: Quantize, feed: Feed
     ) -> None:
@@ -38,12 +46,6 @@ class _TorchCell(Cell):
 
     def project(self, hidden: Tensor) -> Tensor:
         return self.projection[0](self.feed(self.sites[2], hidden))
-
-    def split(self, gates: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        return gates.split([width * gates.shape[1] // sum(widths) for width in widths], dim=1)
-
-    def apply(self, function: str, x: Tensor) -> Tensor:
-        return getattr(torch, function)(x)
 
     def quantize(self, point: str, x: Tensor) -> Tensor:
         return self.to_grid(self.quantizers[point], x)
@@ -85,7 +87,7 @@ def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quan
         x, outputs = feed(site.sweeps[layer.start].matrices[0], x), []
         for index, order in zip(layer, (None, reversal), strict=False):
             tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
-            cell = _TorchCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
+            cell = _TrainingCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
             all_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
             inputs = all_at_once(x if order is None else x.index_select(0, order))
             output, final = _sweep(cell, inputs.split(rows), [s if call.is_cell else s[index] for s in call.state])

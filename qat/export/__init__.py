@@ -1,1 +1,1 @@
-"""Writing a prepared model as ONNX, running the file, and checking it."""
+"""Writing a prepared model as a file, running the file, and checking it."""

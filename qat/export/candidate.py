@@ -1,12 +1,9 @@
 """Writes one module of a prepared model as an int8 file, with as many free dimensions as hold up."""
 
-import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import nn
 
@@ -16,14 +13,10 @@ from qat.engine.structure import map_tensors
 from qat.errors import ExportError
 from qat.export import shapes
 from qat.export.agreement import Agreement, default_tolerance
-from qat.export.builder import markers
-from qat.export.capture import Captured, capture
-from qat.export.lowering import FloatLowering, Int8Lowering
+from qat.export.capture import capture
+from qat.export.formats import format_of, open_in
 from qat.export.packing import padded, taking_lengths
-from qat.export.runtime import FORMAT_VERSION, METADATA_KEY, ExportedModel
 
-#: Protocol buffers, and so a single ONNX file, end at 2 GiB.
-LARGEST_FILE = 2**31 - 2**24
 ENOUGH_VALUES = 256
 PROBE_MARGIN = 0.02
 
@@ -35,6 +28,7 @@ class Candidate:
         self, network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
     ) -> None:
         self.network, self.simulation, self.path = network, simulation, path
+        self.format = format_of(path)
         self.probes: list[Example] = []
         self.simulate = taking_lengths(network)
         self.example = shapes.without_unit_batch(self.simulate, padded(example))
@@ -43,7 +37,9 @@ class Candidate:
         while True:
             try:
                 self.captured = capture(network, simulation, self.example, free)
-                self._write(self.captured)
+                self.writer = self.format.writer(self.captured, simulation)
+                self.writer.write(path)
+                self.runtime, self.runtime_name = open_in(self.format.reference, path), self.format.reference
                 failing = self._failing_dimensions()
             except ExportError:
                 if not (failing := {dimension for dimension in free if dimension[1] > 0}):
@@ -52,27 +48,9 @@ class Candidate:
                 return
             free -= failing
 
-    def quantizers(self) -> set[int]:
-        marked = {node.attributes["quantizer"].as_int() for node in markers(self.captured.model.graph, "Activation")}
-        return marked.union(*(recurrence.quantizers() for recurrence in self.captured.frozen.recurrences))
-
-    def _write(self, captured: Captured) -> None:
-        model = self._described(Int8Lowering(captured, self.simulation).lower())
-        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-        if size > LARGEST_FILE:
-            raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
-        ir.save(model, self.path, format="protobuf")
-        self.runtime = ExportedModel(self.path)
-
-    def _described(self, model: ir.Model) -> ir.Model:
-        stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.captured.signature)}
-        model.metadata_props[METADATA_KEY] = json.dumps({**stored, "target": self.simulation.plan.target})
-        return model
-
-    def write_float(self, folder: Path) -> Path:
-        path = folder / "float.onnx"
-        ir.save(self._described(FloatLowering(self.captured).lower()), path, external_data="float.data")
-        return path
+    def switch_to(self, runtime: str) -> None:
+        if runtime != self.runtime_name:
+            self.runtime, self.runtime_name = open_in(runtime, self.path), runtime
 
     def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
         """Adds the example to the agreement, and returns the runtime's result."""
@@ -107,7 +85,7 @@ class Candidate:
 
     def _failing_dimensions(self) -> set[shapes.Dimension]:
         """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
-        others = shapes.other_sizes(self.example, self.captured.free, self.captured.beyond)
+        others = shapes.other_sizes(self.example, self.captured.free)
         probes = [(group, example) for group, example in others if shapes.runs(self.simulate, example)]
         self.probes = [example for _, example in probes]
         traced, *errors = map(self._errors, (self.example, *self.probes))

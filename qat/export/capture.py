@@ -1,4 +1,4 @@
-"""Captures a prepared model as an ONNX graph with marker nodes."""
+"""Captures a prepared model as a graph with marker nodes."""
 
 import inspect
 from collections import Counter
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from io import StringIO
 from typing import Any
 
-import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -16,26 +15,54 @@ from qat.engine.examples import Example
 from qat.engine.simulation import Simulation
 from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ExportError, QatError, first_line
-from qat.export.emit import Emitting
+from qat.export.emit import Emitting, read_marker
 from qat.export.frozen import Freezing, Frozen
 from qat.export.packing import packing_symbolically, taking_lengths
 from qat.export.quiet import quietly
+from qat.export.runtime import Shapes, metadata
 from qat.export.shapes import Dimension, fresh
 from qat.export.signature import Signature
 
-OPSET = 21
 _LARGEST_PROBE = 1025
 
 
 @dataclass
 class Captured:
-    model: ir.Model
+    #: It takes and returns flat tensors.
+    program: torch.export.ExportedProgram
     frozen: Frozen
     signature: Signature
-    #: The dimensions that came out free.
-    free: set[Dimension]
-    #: Sizes just outside the bounds that export traced a free dimension under.
-    beyond: dict[Dimension, list[int]]
+    example: Example
+    output: Any
+    target: str
+
+    def __post_init__(self) -> None:
+        placeholders = {node.name: node.meta["val"] for node in self.program.graph.find_nodes(op="placeholder")}
+        self.shapes: Shapes = {name: [] for name in self.signature.inputs}
+        #: The dimensions that came out free, each with the sizes just outside the bounds it was traced under.
+        self.free: dict[Dimension, list[int]] = {}
+        names: dict[Any, str] = {}
+        inputs = zip(self.signature.inputs, self.program.graph_signature.user_inputs, strict=True)
+        for index, (name, placeholder) in enumerate(inputs):
+            for axis, size in enumerate(placeholders[str(placeholder)].shape):
+                if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+                    self.shapes[name].append(int(size))
+                    continue
+                symbol = size.node.expr
+                self.shapes[name].append(names.setdefault(symbol, f"{name}_{axis}" if index or axis else "batch"))
+                bounds = self.program.range_constraints.get(symbol)
+                outside = (bounds.lower - 1, bounds.upper + 1) if bounds else ()
+                self.free[index, axis] = [int(n) for n in outside if 1 < n <= _LARGEST_PROBE]
+
+    @property
+    def metadata(self) -> str:
+        return metadata(self.signature, self.shapes, self.target)
+
+    def quantizers(self) -> set[int]:
+        graphs = (each.graph for each in self.program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
+        markers = filter(None, (read_marker(node) for graph in graphs for node in graph.nodes))
+        marked = {attributes["quantizer"] for kind, attributes in markers if kind == "Activation"}
+        return marked.union(*(recurrence.quantizers() for recurrence in self.frozen.recurrences))
 
 
 class _Flat(nn.Module):
@@ -75,53 +102,30 @@ def _root_cause(error: BaseException) -> BaseException:
     return error if error.__cause__ is None else _root_cause(error.__cause__)
 
 
-def _name_dimensions(model: ir.Model, inputs: list[str]) -> None:
-    """Readable names in place of export's `s95`, and numbers for the sizes that it fixed, which it calls `"3"`."""
-    names: dict[str, str] = {}
-    for name, value in zip(inputs, model.graph.inputs, strict=True):
-        for axis, size in enumerate(value.shape or ()):
-            names.setdefault(str(size), "batch" if (name, axis) == (inputs[0], 0) else f"{name}_{axis}")
-    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape([int(str(n)) if str(n).isdigit() else names.get(str(n), n) for n in value.shape])
-
-
-def _beyond_bounds(program: torch.export.ExportedProgram, free: set[Dimension]) -> dict[Dimension, list[int]]:
-    placeholders = {node.name: node.meta["val"] for node in program.graph.nodes if node.op == "placeholder"}
-    inputs = [placeholders[str(name)] for name in program.graph_signature.user_inputs]
-    beyond = {}
-    for tensor, axis in free:
-        size = inputs[tensor].shape[axis]
-        if isinstance(size, torch.SymInt) and (bounds := program.range_constraints.get(size.node.expr)):
-            beyond[tensor, axis] = [int(n) for n in (bounds.lower - 1, bounds.upper + 1) if 1 < n <= _LARGEST_PROBE]
-    return beyond
+@contextmanager
+def exporting() -> Iterator[None]:
+    """Around torch's exporters, whose errors run to pages."""
+    try:
+        with quietly(), redirect_stderr(StringIO()):
+            yield
+    except QatError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"The model cannot be exported ({first_line(_root_cause(error))}). Branches on a tensor's values, and "
+            "ops that the format lacks, are the usual causes: move them out of the exported module, or name a "
+            "submodule to quantize."
+        ) from error
 
 
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
     """Export fixes those of the `free` dimensions that the model itself fixes."""
     frozen = Frozen()
     with _running_as(simulation, Freezing, frozen):
-        signature = Signature.of(network.forward, example, fresh(example)(taking_lengths(network)))
-    tensors = tuple(tensors_in(fresh(example)))
+        output = fresh(example)(taking_lengths(network))
+    signature, tensors = Signature.of(network.forward, example, output), tuple(tensors_in(fresh(example)))
     auto = torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
-    try:
-        with quietly(), redirect_stderr(StringIO()):
-            with _running_as(simulation, Emitting, frozen), _keeping_len_free(network):
-                flat = _Flat(network, example).eval()
-                program = torch.export.export(flat, tensors, dynamic_shapes=(dynamic,), strict=False)
-            names: dict[str, Any] = {"input_names": signature.inputs, "output_names": signature.outputs}
-            exported = torch.onnx.export(program, dynamo=True, opset_version=OPSET, verbose=False, **names)
-    except QatError:
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"The model cannot be exported to ONNX ({first_line(_root_cause(error))}). Branches on a "
-            "tensor's values, and ops that ONNX lacks, are the usual causes: move them out of the exported "
-            "module, or name a submodule to quantize."
-        ) from error
-    assert exported is not None
-    _name_dimensions(exported.model, signature.inputs)
-    shapes = [value.shape or () for value in exported.model.graph.inputs]
-    found = {(i, axis) for i, shape in enumerate(shapes) for axis, n in enumerate(shape) if not isinstance(n, int)}
-    return Captured(exported.model, frozen, signature, found, _beyond_bounds(program, found))
+    with exporting(), _running_as(simulation, Emitting, frozen), _keeping_len_free(network):
+        program = torch.export.export(_Flat(network, example).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
+    return Captured(program, frozen, signature, example, output, simulation.plan.target)

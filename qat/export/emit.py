@@ -1,6 +1,6 @@
 """Runs of a prepared model that turn its quantizers and layers into marker nodes for `torch.export`.
 
-The markers carry no numbers. `lowering` makes both the int8 file and its float baseline out of them.
+The markers carry no numbers. Each format makes both the int8 file and its float baseline out of them.
 """
 
 from collections import Counter
@@ -27,6 +27,14 @@ def _marker(kind: str, inputs: list[Tensor], shape: Any, **attributes: int) -> T
     return torch.onnx.ops.symbolic(
         f"{DOMAIN}::{kind}", inputs, dict(attributes), dtype=torch.float32, shape=list(shape), version=1
     )
+
+
+def read_marker(node: torch.fx.Node) -> tuple[str, dict[str, int]] | None:
+    """A marker's kind and attributes. None for any other node."""
+    if getattr(node.target, "namespace", "") != "onnx_symbolic" or node.kwargs.get("domain") != DOMAIN:
+        return None
+    settings: Any = node.kwargs
+    return str(node.args[1]), dict(zip(settings["attr_keys"], settings["attr_ints"], strict=True))
 
 
 class Emitting(Run):

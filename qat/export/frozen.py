@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from qat.engine.layer_call import LayerCall
-from qat.engine.layers import Operands, simulate
+from qat.engine.layers import Operands, simulate, without_factors
 from qat.engine.plan import Layer, Site, Sweep
 from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.run import Run
@@ -26,6 +26,11 @@ class FrozenLayer:
     swapped: bool = False
     #: The factors of its output's channels, which its scales absorb.
     divisors: Tensor | float = 1.0
+
+    @property
+    def float_weight(self) -> Tensor:
+        """For an input that has no factors."""
+        return without_factors(self.operands.weight, self.operands.factors)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,11 @@ class Report(Record):
         """Rows of (what, float, simulated, int8), with None where a figure does not apply."""
         rows = [(name, *(self.metrics[v].get(name) for v in VARIANTS)) for name in self.metrics["int8"]]
         rows.append(("size (kB)", self.size_bytes["float"] / 1000, None, self.size_bytes["int8"] / 1000))
-        return [*rows, ("latency (ms)", self.latency_ms["float"], None, self.latency_ms["int8"])]
+        timed = self.latencies().items()
+        return rows + [(f"ms in {name}", latency["float"], None, latency["int8"]) for name, latency in timed]
+
+    def latencies(self) -> dict[str, dict[str, float]]:
+        return {name: checked["latency_ms"] for name, checked in self.runtimes.items() if "latency_ms" in checked}
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,12 @@ class Limits:
     metric_tolerance: float = 0.01
     #: How much worse int8 may be than float. None sets no limit.
     max_drop: float | None = None
+    #: Where the file is checked. The first gives the verdict. None stands for all that are installed.
+    runtimes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.runtimes, str):
+            object.__setattr__(self, "runtimes", [self.runtimes])
         for name in ("tolerance", "metric_tolerance", "max_drop"):
             if not (getattr(self, name) or 0) >= 0:
                 raise ConfigError(f"{name}={getattr(self, name)!r} is not allowed. Use a number from 0 up.")

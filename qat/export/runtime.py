@@ -1,86 +1,65 @@
 """Runs an exported file on tensors, with the signature of the model that it came from."""
 
-import functools
 import json
-import os
-import sys
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
-import torch
+from torch import Tensor
 
 from qat.engine.examples import Example
-from qat.errors import ExportError, first_line, require_one_of
+from qat.errors import ExportError, QatError
 from qat.export.packing import packed
 from qat.export.signature import Signature
 
 FORMAT_VERSION = 1
 METADATA_KEY = "qat"
-
-onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
-
-
-def open_session(path: Path, options: onnxruntime.SessionOptions | None = None) -> onnxruntime.InferenceSession:
-    options = options or onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # The runtime's exception classes share no other base.
-        raise ExportError(f"ONNX Runtime cannot load {path} ({first_line(error)}).") from error
+#: Op counts by what they compute in: `int8`, `float` and `conversions`.
+Kernels = dict[str, dict[str, int]]
+#: By input: a number for each fixed size, and a name for each free one.
+Shapes = dict[str, list[int | str]]
 
 
-def _openvino(path: Path) -> Callable[[dict[str, Any]], Any]:
-    # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-    try:
-        import openvino
-    except ModuleNotFoundError as error:
-        raise ExportError("This needs the `openvino` extra. Install it with: pip install openvino") from error
-    # On some CPUs it would otherwise run the float ops in bf16.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = openvino.Core().compile_model(path, "CPU", settings)
-    return lambda arrays: compiled(arrays).to_tuple()
+def metadata(signature: Signature, shapes: Shapes, target: str) -> str:
+    stored = {"format_version": FORMAT_VERSION, "signature": asdict(signature), "shapes": shapes, "target": target}
+    return json.dumps(stored)
 
 
 class ExportedModel:
-    def __init__(self, path: Path, runtime: str = "onnxruntime") -> None:
-        self.session = open_session(path)
-        metadata = self.session.get_modelmeta().custom_metadata_map
-        if METADATA_KEY not in metadata:
-            raise ExportError(f"{path} was not written by qat.export. Open it with onnxruntime instead.")
-        stored = json.loads(metadata[METADATA_KEY])
-        if stored["format_version"] > FORMAT_VERSION:
+    """A subclass is one runtime."""
+
+    version: str
+
+    def __init__(self, path: Path, stored: str | None) -> None:
+        if not stored:
+            raise ExportError(f"{path} was not written by qat.export. Open it with its runtime directly.")
+        document = json.loads(stored)
+        if document["format_version"] > FORMAT_VERSION:
             raise ExportError(
-                f"{path} has format version {stored['format_version']}, and this release reads up to "
+                f"{path} has format version {document['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade lightning-qat."
             )
-        self.signature = Signature(**stored["signature"])
-        self.input_types = {entry.name: entry.type for entry in self.session.get_inputs()}
-        self.run = _openvino(path) if runtime == "openvino" else functools.partial(self.session.run, None)
+        self.path, self.signature = path, Signature(**document["signature"])
+        self.shapes: Shapes = document["shapes"]
 
-    def arrays(self, example: Example) -> dict[str, Any]:
-        feeds = self.signature.feeds(example)
-        return {
-            name: (feeds[name].float() if kind == "tensor(float)" else feeds[name]).numpy(force=True)
-            for name, kind in self.input_types.items()
-        }
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From the file's inputs to its outputs, both in order."""
+        raise NotImplementedError
+
+    def kernels(self, tensors: Sequence[Tensor]) -> Kernels:
+        """What really runs, after the runtime's own optimizations."""
+        raise NotImplementedError
+
+    def inputs(self, example: Example) -> list[Tensor]:
+        return [x.detach().cpu().float() if x.is_floating_point() else x.cpu() for x in self.signature.feeds(example)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arrays = self.arrays(Example(args, kwargs))
+        tensors = self.inputs(Example(args, kwargs))
         try:
-            outputs = self.run(arrays)
-        except Exception as error:
-            shapes = {entry.name: entry.shape for entry in self.session.get_inputs()}
-            raise ExportError(f"The file, which takes {shapes}, failed on this input: {error}") from error
-        return packed(self.signature.result([torch.from_numpy(output) for output in outputs]))
-
-
-def load(path: str | os.PathLike[str], runtime: str = "onnxruntime") -> ExportedModel:
-    """Opens an exported file. The result takes and returns tensors as the model did."""
-    require_one_of("runtime", runtime, ["onnxruntime", "openvino"])
-    if not Path(path).is_file():
-        raise ExportError(f"There is no file at {path}.")
-    return ExportedModel(Path(path), runtime)
+            outputs = self.run(tensors)
+        except QatError:
+            raise
+        except Exception as error:  # The runtimes' exception classes share no other base.
+            raise ExportError(f"The file, which takes {self.shapes}, failed on this input: {error}") from error
+        return packed(self.signature.result(outputs))

@@ -32,15 +32,16 @@ class _Method(nn.Module):
 class Serving:
     """Code that calls a part of the network, or passes other arguments, gets that call exported as well."""
 
-    def __init__(self, shipped: Candidate, agreement: Agreement, folder: Path) -> None:
-        self.simulation, self.agreement, self.folder = shipped.simulation, agreement, folder
-        self.shipped = shipped
+    def __init__(self, shipped: Candidate, folder: Path) -> None:
+        self.simulation, self.shipped, self.folder = shipped.simulation, shipped, folder
         self.candidates = [shipped]
         self.samples: dict[Candidate, int] = {}
         self.busy = False
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, agreement: Agreement) -> Iterator[None]:
+        """In the runtime that the shipped file is open in."""
+        self.agreement, self.samples = agreement, {}
         holders = {name for module in self.simulation.quantized_modules for name in lineage(module)}
         scopes = [self.simulation.scopes[key] for key in self.simulation.index.entries]
         served = {(scope.module, scope.method) for scope in scopes if scope.name in holders}
@@ -64,7 +65,7 @@ class Serving:
             except ExportError:
                 continue
             return candidate
-        path = self.folder / f"part_{len(self.candidates)}.onnx"
+        path = self.folder / f"part_{len(self.candidates)}{self.shipped.format.suffix}"
         self.candidates.append(Candidate(module, self.simulation, example, path))
         return self.candidates[-1]
 
@@ -75,6 +76,7 @@ class Serving:
         try:
             example = Example(args, kwargs)
             candidate = self._candidate(module, example)
+            candidate.switch_to(self.shipped.runtime_name)
             seen = self.samples.get(candidate, 0)
             self.samples[candidate] = seen + (tensors_in(example)[0].shape or (1,))[0]
             if seen >= COMPARED_SAMPLES:

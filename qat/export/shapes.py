@@ -59,10 +59,8 @@ def without_unit_batch(model: Callable[..., Any], example: Example) -> Example:
     return example
 
 
-def other_sizes(
-    example: Example, free: Collection[Dimension], beyond: dict[Dimension, list[int]]
-) -> Iterator[tuple[list[Dimension], Example]]:
-    """The example with one group of free dimensions changed, for each group of equal size."""
+def other_sizes(example: Example, free: dict[Dimension, list[int]]) -> Iterator[tuple[list[Dimension], Example]]:
+    """The example with one group of free dimensions changed, for each group of equal size. `free` adds sizes."""
     groups: dict[tuple[int, bool], list[Dimension]] = {}
     for dimension, size in sizes(example).items():
         if dimension in free:
@@ -70,7 +68,7 @@ def other_sizes(
     for (size, leading), group in groups.items():
         # Odd, even and smaller sizes take different branches of padding and pooling code.
         usual = (1, 3 if size != 3 else 4) if leading else (size + 1, size + size // 2, (size + 1) // 2)
-        for other in sorted({*usual, *(n for dimension in group for n in beyond.get(dimension, ()))}):
+        for other in sorted({*usual, *(n for dimension in group for n in free[dimension])}):
             yield group, resized(example, group, other)
         # Sizes that must agree may sit on different axes, as a length does in an input and its square mask.
         if leading and (size, False) in groups:

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -111,8 +111,11 @@ class Signature:
         constants = _constants({**{p.name: p.default for p in declared}, **arguments})
         return cls(parameters, inputs, constants, outputs, _layout(output))
 
-    def feeds(self, example: Example) -> Mapping[str, Tensor]:
+    def feeds(self, example: Example) -> Sequence[Tensor]:
         """The file's inputs for a call. Raises if the file would compute something else than the model."""
+        usual = not example.kwargs and self.inputs == self.parameters[: len(example.args)]
+        if usual and len(example.args) == len(self.inputs) and all(isinstance(x, Tensor) for x in example.args):
+            return example.args  # The checks below would take as long as a small model does.
         arguments = _by_name(self.parameters, padded(example))
         tensors = _flat(arguments)
         if tensors.keys() != set(self.inputs):
@@ -126,7 +129,7 @@ class Signature:
                     f"The file was exported for {name}={self.constants.get(name)!r}, not {value!r}. "
                     "Export it with an example that has this value."
                 )
-        return tensors
+        return [tensors[name] for name in self.inputs]
 
-    def result(self, tensors: list[Tensor]) -> Any:
+    def result(self, tensors: Sequence[Tensor]) -> Any:
         return _rebuild(self.layout, iter(tensors))

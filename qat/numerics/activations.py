@@ -60,7 +60,7 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> 
     return mask, found
 
 
-def _round_to_own_grid(x: Tensor) -> Tensor:
+def round_to_own_grid(x: Tensor) -> Tensor:
     exact = x.float()
     scale, lowest, highest = affine_grid(*torch.aminmax(exact), 255.0)
     return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
@@ -85,7 +85,7 @@ def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor 
 
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
-_round_dynamically = Kernel(_round_to_own_grid)
+_round_dynamically = Kernel(round_to_own_grid)
 _mask_gradient = Kernel(_masked)
 _learn = Kernel(_range_gradients)
 

@@ -8,8 +8,8 @@ float op does a Mul node stay.
 import onnx_ir as ir
 
 from qat.engine.simulation import Simulation
-from qat.export.builder import Builder, markers
 from qat.export.emit import DOMAIN
+from qat.export.onnx.builder import Builder, markers
 from qat.numerics.activations import Factors
 
 #: Names the quantizer whose factors a layer's marker is to divide its output channels by.
@@ -99,7 +99,7 @@ def _like(value: ir.Value, other: ir.Value) -> ir.Value:
 
 
 def _keeps_channels(node: ir.Node) -> bool:
-    before, after = node.inputs[0] and node.inputs[0].shape, node.outputs[0].shape
+    before, after = node.inputs[0].shape if node.inputs[0] else None, node.outputs[0].shape
     return before is not None and after is not None and list(before)[:2] == list(after)[:2]
 
 

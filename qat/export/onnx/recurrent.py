@@ -6,8 +6,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from qat.export.builder import Builder
 from qat.export.frozen import FrozenLayer, FrozenRecurrence
+from qat.export.onnx.builder import Builder
 from qat.numerics.cells import GATES, Cell
 
 #: ONNX's op for each kind, its order of the gates in torch's letters, and its attributes.

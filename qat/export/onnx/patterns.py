@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from qat.export.builder import Builder
 from qat.export.emit import DOMAIN
+from qat.export.onnx.builder import Builder
 
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
 _MOVING = {

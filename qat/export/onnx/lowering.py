@@ -8,17 +8,15 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
-from qat.engine.layers import with_factors
 from qat.engine.simulation import Simulation
-from qat.export import patterns
-from qat.export.builder import Builder, markers
-from qat.export.capture import Captured
 from qat.export.emit import DOMAIN
-from qat.export.factors import DIVIDED_BY, absorb_factors
-from qat.export.frozen import FrozenLayer
+from qat.export.frozen import Frozen, FrozenLayer
+from qat.export.onnx import patterns
+from qat.export.onnx.builder import Builder, markers
+from qat.export.onnx.factors import DIVIDED_BY, absorb_factors
+from qat.export.onnx.recurrent import CONTRIB, lower_recurrence
+from qat.export.onnx.stored import StoredWeight
 from qat.export.quiet import quietly
-from qat.export.recurrent import CONTRIB, lower_recurrence
-from qat.export.stored import StoredWeight
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE
 from qat.numerics.weights import bias_integers, to_float16
 
@@ -30,8 +28,8 @@ class FloatLowering:
 
     quantizes = False
 
-    def __init__(self, captured: Captured) -> None:
-        self.model, self.frozen = captured.model.clone(), captured.frozen
+    def __init__(self, marked: ir.Model, frozen: Frozen) -> None:
+        self.model, self.frozen = marked.clone(), frozen
 
     def lower(self) -> ir.Model:
         graph = self.model.graph
@@ -43,8 +41,8 @@ class FloatLowering:
             frozen = self.adjusted(self.frozen.layers[key], node)
             build.replace_anchor(getattr(self, node.op_type.lower())(build, frozen, *node.inputs))
         for node in markers(graph, "Recurrent"):
-            build, frozen = Builder(node), self.frozen.recurrences[node.attributes["execution"].as_int()]
-            build.replace_anchor(*lower_recurrence(self, build, frozen))
+            build, recurrence = Builder(node), self.frozen.recurrences[node.attributes["execution"].as_int()]
+            build.replace_anchor(*lower_recurrence(self, build, recurrence))
         for each in (graph, *graph.subgraphs()):
             self.arrange(each)
         for node in markers(graph, "Activation"):
@@ -64,9 +62,7 @@ class FloatLowering:
         """A float graph has no factors."""
 
     def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
-        weight, factors = frozen.operands.weight, frozen.operands.factors
-        plain = with_factors(weight, factors and factors._replace(values=1 / factors.values))
-        return replace(frozen, operands=frozen.operands._replace(weight=plain))
+        return replace(frozen, operands=frozen.operands._replace(weight=frozen.float_weight))
 
     def arrange(self, graph: ir.Graph) -> None:
         """A float graph is fine as it is."""
@@ -104,8 +100,8 @@ class FloatLowering:
 class Int8Lowering(FloatLowering):
     quantizes = True
 
-    def __init__(self, captured: Captured, simulation: Simulation) -> None:
-        super().__init__(captured)
+    def __init__(self, marked: ir.Model, frozen: Frozen, simulation: Simulation) -> None:
+        super().__init__(marked, frozen)
         self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
 
     def absorb(self, graph: ir.Graph) -> None:

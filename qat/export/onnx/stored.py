@@ -5,8 +5,8 @@ import torch
 
 from qat.config.targets import target_named
 from qat.engine.plan import Plan
-from qat.export.builder import Builder
 from qat.export.frozen import FrozenLayer
+from qat.export.onnx.builder import Builder
 from qat.numerics.grid import to_integers
 from qat.numerics.weights import group_multiples, per_row, weight_steps
 

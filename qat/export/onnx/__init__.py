@@ -1,0 +1,1 @@
+"""The ONNX format, and its two runtimes."""

@@ -1,0 +1,86 @@
+"""ONNX Runtime and OpenVINO."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnxruntime
+import torch
+from torch import Tensor
+
+from qat.errors import ExportError, first_line
+from qat.export.runtime import METADATA_KEY, ExportedModel, Kernels
+
+onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
+
+
+def _session(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    options.intra_op_num_threads = torch.get_num_threads()
+    options.log_severity_level = 4
+    try:
+        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # The runtime's exception classes share no other base.
+        raise ExportError(f"ONNX Runtime cannot load {path} ({first_line(error)}).") from error
+
+
+class OnnxRuntimeModel(ExportedModel):
+    version = onnxruntime.__version__
+
+    def __init__(self, path: Path) -> None:
+        self.session = _session(path, onnxruntime.SessionOptions())
+        super().__init__(path, self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY))
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        arrays = {name: x.numpy() for name, x in zip(self.signature.inputs, tensors, strict=True)}
+        return [torch.from_numpy(output) for output in self.session.run(None, arrays)]
+
+    def kernels(self, tensors: Sequence[Tensor]) -> Kernels:
+        from qat.export.onnx.kernels import count_kernels
+
+        with TemporaryDirectory() as folder:
+            options = onnxruntime.SessionOptions()
+            options.optimized_model_filepath = f"{folder}/optimized.onnx"
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            _session(self.path, options)
+            return count_kernels(Path(options.optimized_model_filepath))
+
+
+class OpenVinoModel(ExportedModel):
+    def __init__(self, path: Path) -> None:
+        # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        import openvino
+
+        # By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        try:
+            model = openvino.Core().read_model(path)
+            self.compiled = openvino.compile_model(
+                model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+            )
+        except Exception as error:
+            raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
+        place = ["framework", METADATA_KEY]
+        super().__init__(path, model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None)
+        self.version, self.per_thread = openvino.__version__.partition("-")[0], threading.local()
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not hasattr(self.per_thread, "request"):
+            self.per_thread.request = self.compiled.create_infer_request()
+        outputs = self.per_thread.request.infer([x.numpy() for x in tensors], share_inputs=True)
+        return [torch.from_numpy(output) for output in outputs.to_tuple()]
+
+    def kernels(self, tensors: Sequence[Tensor]) -> Kernels:
+        counts: dict[str, Counter[str]] = {"int8": Counter(), "float": Counter(), "conversions": Counter()}
+        for node in self.compiled.get_runtime_model().get_ordered_ops():
+            info: Any = node.get_rt_info()
+            op, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
+            if op in ("FakeQuantize", "Convert", "Reorder"):
+                counts["conversions"][op] += 1
+            elif op not in ("Input", "Output", "Const", "ShapeOf") and precision in ("u8", "i8", "f32"):
+                counts["float" if precision == "f32" else "int8"][op] += 1
+        return {kind: dict(counter.most_common()) for kind, counter in counts.items()}

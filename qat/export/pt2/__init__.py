@@ -1,0 +1,1 @@
+"""The format of `torch.export`, and running it on int8 kernels."""

@@ -1,0 +1,111 @@
+"""A better start: clipping, equalization, bias correction and tuned rounding."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+from nets import Lit, exported, images, loader, ranges, relative_error, same_state, snapshot, trainer, uneven
+from torch import nn
+
+import qat
+from qat.tuning import calibration
+
+PLAIN = {"calibration": "min_max", "equalize": False, "correct_bias": False, "tune_rounding": False}
+
+
+def quantized(model, batches, **settings):
+    prepared = qat.prepare(copy.deepcopy(model), qat.QConfig.static(**settings), batches[0])
+    return qat.calibrate(prepared, batches).eval()
+
+
+def error(model, batches, x, **settings):
+    with torch.no_grad():
+        return relative_error(quantized(model, batches, **settings)(x), model.eval()(x))
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
+def test_equalization_helps_keeps_the_float_function_and_exports(activation):
+    model, batches, x = uneven(activation), [images(32, seed) for seed in range(4)], images(16, 9)
+    assert error(model, batches, x, **PLAIN | {"equalize": True}) < 0.7 * error(model, batches, x, **PLAIN)
+
+    prepared = quantized(model, batches)
+    assert "equalized" in qat.describe(prepared)
+    report, _ = exported(prepared, x, tolerance=0.01)
+    assert report.ops["int8"]["QLinearConv"] == 3
+    assert activation is not nn.ReLU or not report.ops["float"]
+    assert torch.equal(qat.restore(uneven(activation), prepared.state_dict()).eval()(x), prepared(x))
+    assert torch.equal(qat.set_phase(prepared, fake_quant=False)(x), model(x))
+    assert all(torch.equal(value, prepared.state_dict()[key]) for key, value in model.state_dict().items())
+
+
+def test_ranges_clip_rare_outliers():
+    x = torch.randn(40000, 4)
+    x[0, 0] = 60
+    highs = {}
+    for method in ("min_max", "mse", "percentile"):
+        model = quantized(nn.Linear(4, 2), [x], **PLAIN | {"calibration": method, "activation_bits": 5})
+        highs[method] = ranges(model)["linear input"][1]
+    assert highs["min_max"] == 60
+    assert highs["percentile"] == pytest.approx(float(x.quantile(1 - 1e-4)), abs=0.05)
+
+    def squared_error(high):
+        scale = (high - float(x.min())) / 31
+        return (
+            (torch.fake_quantize_per_tensor_affine(x, scale, round(-float(x.min()) / scale), 0, 31) - x).square().sum()
+        )
+
+    assert squared_error(highs["mse"]) < 1.2 * min(squared_error(high) for high in range(2, 61))
+
+
+def test_bias_correction_takes_out_the_mean_error():
+    layer, x = nn.Linear(64, 8, bias=False), torch.rand(2048, 64) + 1
+
+    def shift(**settings):
+        return (quantized(layer, [x], **PLAIN | settings, weight_bits=5)(x) - layer(x)).mean(0).norm()
+
+    assert shift(correct_bias=True) < 0.1 * shift()
+
+
+def test_tuned_rounding_helps_where_inputs_are_correlated():
+    layer, mixing = nn.Linear(32, 16), torch.randn(4, 32)
+    seen, unseen = (torch.randn(1024, 4) @ mixing + 0.05 * torch.randn(1024, 32) for _ in range(2))
+    settings = PLAIN | {"weight_bits": 5}
+    assert error(layer, [seen], unseen, **settings | {"tune_rounding": True}) < 0.6 * error(
+        layer, [seen], unseen, **settings
+    )
+    exported(quantized(layer, [seen], weight_bits=5), unseen, tolerance=1e-3)
+
+
+def test_a_long_stream_is_read_once_and_only_a_sample_is_kept(monkeypatch):
+    monkeypatch.setattr(calibration, "KEPT_BYTES", 8 * images().nbytes)
+    model, alive, most = qat.prepare(uneven(), None, images()), weakref.WeakSet(), []
+    add = calibration.Sample.add
+
+    def counting(sample, example):
+        add(sample, example)
+        alive.add(example.args[0])
+        most.append(len(alive))
+
+    monkeypatch.setattr(calibration.Sample, "add", counting)
+    qat.calibrate(model, (images(seed=seed) for seed in range(100)))
+    assert len(most) == 100
+    assert max(most) <= 10
+
+
+def test_a_failed_calibration_changes_nothing():
+    model = quantized(uneven(), [images(32)])
+    before = snapshot(model)
+    with pytest.raises(RuntimeError):
+        qat.calibrate(model, [images(32) * 9, torch.ones(1, 5, 8, 8)])
+    assert same_state(before, snapshot(model))
+
+
+def test_the_callback_calibrates_a_trained_model_on_many_batches():
+    module = Lit()
+    module.net = uneven()
+    x, expected = images(16, 9), module.net(images(16, 9))
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), 0.0)
+    trainer(qat.QuantizationAwareTraining(), max_epochs=1, limit_train_batches=1).fit(module, loader(256))
+    assert "equalized" in qat.describe(module)
+    assert relative_error(module.eval()(x), expected) < 0.03
