@@ -1,59 +1,86 @@
-"""A training step beside float and torch.ao's FX QAT, each in its better memory format."""
+"""A training step beside float, torch.ao FX, torchao PT2E and NNCF, each in its better memory format."""
 
 import argparse
+import contextlib
 import copy
+import io
+import statistics
 import warnings
+from collections.abc import Callable
 
+import peers
 import torch
-import torchvision
+from contest import CNNS, TRANSFORMERS, build
 from timing import interleaved_seconds, machine, training_step
-from torch import nn
-from torch.ao.quantization import get_default_qat_qconfig_mapping
-from torch.ao.quantization.quantize_fx import prepare_qat_fx
+from torch import Tensor, nn
 
 import qat
 
 
-def ours(model: nn.Module, x: torch.Tensor, freeze_bn: bool = False) -> nn.Module:
-    qat.prepare(model, example_inputs=(x,))
-    return qat.set_phase(model, freeze_bn=freeze_bn)
+def ours(model: nn.Module, x: Tensor, freeze_bn: bool = False) -> nn.Module:
+    return qat.set_phase(qat.prepare(model, example_inputs=(x[:2],)), freeze_bn=freeze_bn)
 
 
-CONTENDERS = {
-    "float": lambda model, x: model,
-    "qat": ours,
-    "qat, BN frozen": lambda model, x: ours(model, x, freeze_bn=True),
-    "torch.ao FX": lambda model, x: prepare_qat_fx(model, get_default_qat_qconfig_mapping("x86"), (x,)),
-}
+def _nncf(model: nn.Module, x: Tensor) -> nn.Module:
+    transformer = any(isinstance(module, nn.LayerNorm) for module in model.modules())
+    return peers.nncf_quantized(model, [x[:2]], transformer).train()
+
+
+PEERS = {"FX": peers.fx_training, "PT2E": peers.pt2e_training, "NNCF": _nncf}
+CONTENDERS = {"float": lambda model, x: model, "qat": ours, "qat, BN frozen": lambda *both: ours(*both, True), **PEERS}
+
+
+def _better_step(contender: str, model: nn.Module, x: Tensor, options: argparse.Namespace) -> Callable[[], None] | None:
+    """None if a peer cannot train this model."""
+    steps = {}
+    for layout in (torch.contiguous_format, torch.channels_last)[: 1 + any(map(_is_batch_norm, model.modules()))]:
+        laid_out = x.contiguous(memory_format=layout)
+        with contextlib.suppress(*[Exception] * (contender in PEERS)), contextlib.redirect_stdout(io.StringIO()):
+            prepared = CONTENDERS[contender](copy.deepcopy(model).to(memory_format=layout), laid_out)
+            step = training_step(torch.compile(prepared) if options.compile else prepared, laid_out, options.bf16)
+            step()
+            steps[layout] = step
+    seconds = interleaved_seconds(steps, rounds=2, warmup=0) if len(steps) > 1 else dict.fromkeys(steps, 0.0)
+    return steps[min(seconds, key=seconds.get)] if steps else None
+
+
+def _is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.BatchNorm2d)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet_v2"])
+    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet_v2", "efficientnet_b0", *TRANSFORMERS[:2]])
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(f"{machine(options.device)}; batch {options.batch}, {options.size} px, fp32\n")
-    print(f"| model | {' | '.join(CONTENDERS)} |\n|{' --- |' * (len(CONTENDERS) + 1)}")
+    columns = [name for name in CONTENDERS if name not in PEERS or name in options.peers]
+    precision = "bf16" if options.bf16 else "fp32"
+    print(
+        f"{machine(options.device)}; batch {options.batch}, {options.size} px, {options.tokens} tokens, {precision}\n"
+    )
+    print(f"| model | {' | '.join(columns)} | lead over the fastest peer |\n|{' --- |' * (len(columns) + 2)}")
+    costs, leads = [], []
     for name in options.models:
-        model = torchvision.models.get_model(name).to(options.device)
-        x = torch.randn(options.batch, 3, options.size, options.size, device=options.device)
-        with torch.no_grad():
-            for _ in range(30):  # Frozen BN needs real statistics, or the activations decay to denormals.
-                model(x[:4])
-        steps = {}
-        for layout in (torch.contiguous_format, torch.channels_last):
-            laid_out = x.contiguous(memory_format=layout)
-            for contender, prepare in CONTENDERS.items():
-                prepared = prepare(copy.deepcopy(model).to(memory_format=layout), laid_out)
-                steps[contender, layout] = training_step(prepared, laid_out)
-        seconds = interleaved_seconds(steps, options.rounds)
-        best = {c: min(time for (contender, _), time in seconds.items() if contender == c) for c in CONTENDERS}
-        cells = (f"{1000 * time:.0f} ms ({time / best['float']:.2f})" for time in best.values())
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        model, x = (each.to(options.device) for each in build(name, options.batch, options.size, options.tokens))
+        wanted = [contender for contender in columns if name in CNNS or "BN" not in contender]
+        steps = {contender: step for contender in wanted if (step := _better_step(contender, model, x, options))}
+        seconds = interleaved_seconds(steps, options.rounds, warmup=1)
+        ratios = {contender: time / seconds["float"] for contender, time in seconds.items()}
+        cells = [f"{ratios[c]:.2f}" if c in ratios else "fails" * (c in wanted) for c in columns[1:]]
+        costs.append(ratios["qat"])
+        leads += sorted(ratios[peer] / ratios["qat"] for peer in PEERS if peer in ratios)[:1]
+        lead = f"{leads[-1]:.2f}x" if ratios.keys() & PEERS.keys() else ""
+        print(f"| {name} | {1000 * seconds['float']:.0f} ms | {' | '.join(cells)} | {lead} |", flush=True)
+    lead = f", {statistics.geometric_mean(leads):.2f}x the fastest peer" if leads else ""
+    print(f"\nGeometric means: {statistics.geometric_mean(costs):.2f} float steps{lead}\n")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import qat
 from qat.engine.simulation import simulation_of
 
+#: Calibration that only takes the extremes.
+PLAIN = {"calibration": "min_max", "equalize": False, "correct_bias": False, "tune_rounding": False}
+
 
 class Net(nn.Module):
     """A fused BN, a lone BN, a residual add and a ReLU module that is used twice."""

@@ -5,13 +5,24 @@ import weakref
 
 import pytest
 import torch
-from nets import Lit, exported, images, loader, ranges, relative_error, same_state, snapshot, trainer, uneven
+from nets import (
+    PLAIN,
+    Lit,
+    Wired,
+    exported,
+    images,
+    loader,
+    ranges,
+    relative_error,
+    same_state,
+    snapshot,
+    trainer,
+    uneven,
+)
 from torch import nn
 
 import qat
 from qat.tuning import calibration
-
-PLAIN = {"calibration": "min_max", "equalize": False, "correct_bias": False, "tune_rounding": False}
 
 
 def quantized(model, batches, **settings):
@@ -37,6 +48,15 @@ def test_equalization_helps_keeps_the_float_function_and_exports(activation):
     assert torch.equal(qat.restore(uneven(activation), prepared.state_dict()).eval()(x), prepared(x))
     assert torch.equal(qat.set_phase(prepared, fake_quant=False)(x), model(x))
     assert all(torch.equal(value, prepared.state_dict()[key]) for key, value in model.state_dict().items())
+
+
+def test_factors_pass_through_pooling_and_leave_no_float_op():
+    pooling = Wired(lambda m, x: x.mean((2, 3)))
+    model = nn.Sequential(*uneven()[:2], pooling, nn.Linear(16, 8))
+    model[3].weight.data /= torch.logspace(-1, 1, 16)
+    prepared = quantized(model, [images(256)])
+    assert qat.describe(prepared).count("equalized") == 2
+    assert exported(prepared, images())[0].ops["float"] == {}
 
 
 def test_ranges_clip_rare_outliers():

@@ -251,7 +251,7 @@ def test_a_model_that_cannot_be_exported_fails_before_the_first_epoch():
 def test_a_failed_check_keeps_the_weights_even_with_checkpointing_off():
     with pytest.raises(qat.QatError, match="failed its check"):
         trainer(Qat(), Int8Export(tolerance=0)).fit(module := Lit(), loader(), loader())
-    assert sorted(os.listdir("export")) == ["failed_report.json", "unexported.ckpt"]
+    assert sorted(os.listdir("export")) == ["failed_report.html", "failed_report.json", "unexported.ckpt"]
     assert torch.equal(qat.restore(Lit(), "export/unexported.ckpt").net.head.bias, module.net.head.bias)
 
 

@@ -71,7 +71,7 @@ def test_the_default_run_from_end_to_end(digits, capsys):
     keys = {key.split(".")[0] for row in history(folder) for key in row}
     assert {"val/accuracy", "qat/fake_quant", "qat/plan", "export/comparison", "export/int8/val/accuracy"} <= keys
     (model,) = (record.artifact for record in logged if record.artifact.type == "model")
-    assert {entry.path for entry in model.manifest.contents} == {"model.onnx", "report.json"}
+    assert {entry.path for entry in model.manifest.contents} == {"model.onnx", "report.json", "report.html"}
 
 
 def test_help_imports_nothing_heavy():

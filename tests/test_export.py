@@ -17,7 +17,7 @@ from nets import Net, Wired, calibrated, exported, images, int8_share, relative_
 from torch import nn
 
 import qat
-from qat.export import kernels
+from qat.export import speed
 
 
 @pytest.mark.parametrize(("name", "convs", "adds"), [("resnet18", 20, 8), ("mobilenet_v2", 52, 10)])
@@ -131,7 +131,7 @@ def test_an_avx2_only_cpu_gives_the_same_result():
 
 
 def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
-    monkeypatch.setattr(kernels, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
+    monkeypatch.setattr(speed, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
     model = nn.Sequential(nn.Conv2d(3, 16, 1), *(nn.Conv2d(16, 16, 1) for _ in range(4)))
     (note,) = qat.export(calibrated(model, images()), "model.onnx", images()).notes
     assert "slower than float" in note
@@ -139,7 +139,7 @@ def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
 
 
 def test_a_float_lstm_shows_in_the_report(monkeypatch):
-    monkeypatch.setattr(kernels, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
+    monkeypatch.setattr(speed, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
     model = Wired(lambda m, x: m.fc(m.lstm(x)[0]), lstm=nn.LSTM(8, 50, batch_first=True), fc=nn.Linear(50, 40))
     x, mapping = torch.randn(2, 5, 8), qat.QConfigMapping().set_module_name("lstm", None)
     report, _ = exported(calibrated(model, x, mapping=mapping), x)

@@ -11,7 +11,7 @@ from torch import nn
 import qat
 from qat.numerics import integer_forward, onednn
 
-pytestmark = pytest.mark.skipif(not onednn.kernels_work(), reason="needs a CPU with VNNI")
+pytestmark = pytest.mark.skipif(not onednn.kernels_work(), reason="needs an x86 CPU")
 
 LAYERS = {
     "linear": (lambda: nn.Linear(128, 96), (8, 50, 128)),
@@ -35,6 +35,14 @@ def outputs_and_gradients(model, x):
     return [y, x.grad, *(p.grad for p in model.parameters())]
 
 
+@pytest.fixture(params=[False, True], ids=["avx2", "vnni"])
+def each_kind_of_cpu(request, monkeypatch):
+    """Both sets of kernels are right for the default target on any x86 CPU."""
+    for name in ("has_vnni", "beats_mkl"):
+        monkeypatch.setattr(onednn, name, lambda: request.param)
+
+
+@pytest.mark.usefixtures("each_kind_of_cpu")
 @pytest.mark.parametrize("scheme", QCONFIGS)
 @pytest.mark.parametrize("kind", LAYERS)
 def test_outputs_and_gradients_equal_the_simulation(kind, scheme):
@@ -53,6 +61,12 @@ def test_outputs_and_gradients_equal_the_simulation(kind, scheme):
         assert fast[0].stride() == simulated[0].stride()
         for got, expected in zip(fast, simulated, strict=True):
             assert relative_error(got, expected) < 1e-3
+
+
+def test_full_range_weights_never_overflow():
+    layer, x = nn.Linear(256, 64, bias=False), torch.ones(300, 256)
+    nn.init.ones_(layer.weight)
+    torch.testing.assert_close(calibrated(layer, x, target="vnni")(x), torch.full((300, 64), 256.0), rtol=0.01, atol=0)
 
 
 def test_a_nan_and_dropout_fall_back_to_float():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nets import calibrated, ranges, step
+from nets import PLAIN, calibrated, ranges, step
 from torch import nn
 from torch.ao.quantization import observer
 
@@ -17,7 +17,7 @@ from qat.numerics.ranges import Observed, Ranges
 
 
 def grid(scale, zero, floor=-math.inf, ceiling=math.inf):
-    return torch.tensor([scale, -zero, 255 - zero, floor, ceiling])
+    return torch.tensor([scale, -zero, 255 - zero, floor, ceiling, -math.inf, math.inf])
 
 
 def with_gradient(function, x):
@@ -47,6 +47,8 @@ def test_fused_relu6_matches_the_separate_ops():
 
 
 def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch):
+    monkeypatch.setattr(compiled.Kernel, "training", True)
+
     def run(x):
         rounded = weights.fake_quantize_weight(x, weights.channel_peaks(x) / 127, Weights())
         quantize = activations.fake_quantize
@@ -64,6 +66,7 @@ def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch)
 
 def test_a_machine_without_a_compiler_gets_the_same_result(monkeypatch):
     monkeypatch.setattr(compiled.Kernel, "compiler_works", True)
+    monkeypatch.setattr(compiled.Kernel, "training", True)
     kernel, x = compiled.Kernel(lambda x: x * 3.25), torch.randn(1 << 19)
     broken = {"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}
     with torch._inductor.config.patch(broken), pytest.warns(UserWarning, match="uncompiled"):
@@ -99,12 +102,12 @@ def test_a_layer_computes_what_torchs_ops_do(target, peak):
         torch.fake_quantize_per_channel_affine(weight, scales, torch.zeros(5, dtype=torch.int32), 0, -peak, peak),
         (bias / (scale * scales)).round() * scale * scales,
     )
-    torch.testing.assert_close(calibrated(layer, x, target=target)(x), expected)
+    torch.testing.assert_close(calibrated(layer, x, mapping=qat.QConfig.static(**PLAIN), target=target)(x), expected)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_a_weight_observer_remembers_a_weight_that_has_shrunk(per_channel):
-    x, qconfig = torch.randn(8, 4), qat.QConfig.static(weight_observer="min_max", per_channel=per_channel)
+    x, qconfig = torch.randn(8, 4), qat.QConfig.static(**PLAIN, weight_observer="min_max", per_channel=per_channel)
     layer = calibrated(nn.Linear(4, 3, bias=False), x, mapping=qconfig)
     with torch.no_grad():
         layer.weight /= 1000

@@ -106,6 +106,11 @@ class Weights:
         """How many different scales the groups of one row can have."""
         return 1 if self.group_size is None else self.group_peak // self.integer_range[1]
 
+    @property
+    def peak(self) -> int:
+        """The largest magnitude that an integer kernel gets."""
+        return max(map(abs, self.integer_range)) * self.multiples
+
     def capped(self, peak: int) -> "Weights":
         """This grid within ±`peak`, unless it states its own limits."""
         if self.group_size is not None:

@@ -115,7 +115,7 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
     x, weight, scale, geometry = call.input, operands.weight, operands.scale, call.geometry()
     if layer.scheme not in ("static", "dynamic") or scale is None or (call.name not in PRODUCTS and not geometry):
         return None
-    if not integer_forward.worthwhile(x, weight) or not (scale.sum() < math.inf):
+    if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):
         return None
     if grid is None:
         x, grid = fake_quantize_dynamically(x), torch.stack(affine_grid(*torch.aminmax(x.detach()), 255.0))

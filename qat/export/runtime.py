@@ -42,6 +42,7 @@ class ExportedModel:
             )
         self.path, self.signature = path, Signature(**document["signature"])
         self.shapes: Shapes = document["shapes"]
+        self.target: str = document["target"]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the file's inputs to its outputs, both in order."""

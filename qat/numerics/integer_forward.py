@@ -3,7 +3,7 @@
 Both operands are exact integers, so the result is the simulation's. Only those integers are kept for backward.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,20 +12,13 @@ from torch import Tensor
 from qat.numerics import onednn
 from qat.numerics.compiled import Kernel, flat, in_memory_order, shaped
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE, to_integers
+from qat.numerics.onednn import Codes
 from qat.numerics.weights import as_rows
 
 #: Stride, padding and dilation of a 2-d convolution. None stands for a linear layer.
 Geometry = tuple[list[int], list[int], list[int]] | None
-#: Packing a convolution's weight for oneDNN pays only with this many output positions for each output channel.
+#: With VNNI, packing a weight for oneDNN pays only with this many output positions for each output channel.
 _POSITIONS_PER_CHANNEL = 16
-
-
-class Codes(NamedTuple):
-    """An activation as `(values - zero) * step`."""
-
-    values: Tensor
-    step: float
-    zero: int
 
 
 def _encode(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,17 +39,13 @@ def _decode_rows(rows: Tensor, scale: Tensor) -> Tensor:
     return rows.float() * scale[:, None]
 
 
-def _rescale(sums: Tensor, offset: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return (sums - offset).float() * scale + bias
-
-
-_encoded, _decoded, _rescaled = Kernel(_encode), Kernel(_decode), Kernel(_rescale)
+_encoded, _decoded = Kernel(_encode), Kernel(_decode)
 _encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows)
 
 
-def worthwhile(x: Tensor, weight: Tensor) -> bool:
+def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
     """A narrow layer waits for memory and not for arithmetic, so converting its input would only add to that."""
-    if weight.dtype != torch.float32 or not onednn.applies(x):
+    if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
         return False
     outputs, inputs = weight.shape[:2]
     return weight.numel() >= 64 * outputs >= 2048 and x.numel() // inputs * weight.numel() >= onednn.WORTH_A_KERNEL
@@ -87,12 +76,11 @@ def _multiply(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bia
     values, rows = codes.values, integers
     if geometry is not None:
         positions = values[:, 0].numel() // (geometry[0][0] * geometry[0][1])
-        if positions >= _POSITIONS_PER_CHANNEL * len(integers):
-            return onednn.integer_convolution(*codes, integers, scale, bias, *geometry)
+        if positions >= _POSITIONS_PER_CHANNEL * len(integers) or not onednn.has_vnni():
+            return onednn.integer_convolution(codes, integers, scale, bias, *geometry)
         values, rows = _patches(codes, integers.shape[2:], geometry), integers.permute(0, 2, 3, 1).flatten(1)
-    sums = onednn.integer_product(values.reshape(-1, values.shape[-1]).contiguous(), rows.contiguous())
-    bias = torch.zeros_like(scale) if bias is None else bias.detach()
-    output = _rescaled(sums, totals.int() * codes.zero, scale * codes.step, bias).view(*values.shape[:-1], -1)
+    matrix = codes._replace(values=values.reshape(-1, values.shape[-1]).contiguous())
+    output = onednn.integer_product(matrix, rows.contiguous(), totals, scale, bias).view(*values.shape[:-1], -1)
     return output if geometry is None else output.permute(0, 3, 1, 2)
 
 
@@ -124,15 +112,15 @@ class _IntegerLayer(torch.autograd.Function):
         codes, integers, scale = ctx.saved_tensors
         x = shaped(_decoded(flat(codes), scale.new_tensor(ctx.grid)), codes)
         weight = shaped(_decoded_rows(as_rows(integers), scale), integers)
-        product, wanted = onednn.float_product, list(ctx.needs_input_grad[:3])
+        wanted = list(ctx.needs_input_grad[:3])
         if torch.is_grad_enabled():
-            x, weight, product = x + ctx.handles[0], weight + ctx.handles[1], F.linear  # type: ignore[assignment]
+            x, weight = x + ctx.handles[0], weight + ctx.handles[1]
         if ctx.geometry is not None:
             settings = (*ctx.geometry, False, [0, 0], 1, wanted)
             return *torch.ops.aten.convolution_backward(gradient, x, weight, [len(weight)], *settings), None, None
         rows = gradient.reshape(-1, len(weight))
         return (
-            product(rows, weight.t()).view(x.shape) if wanted[0] else None,
+            onednn.float_product(rows, weight.t()).view(x.shape) if wanted[0] else None,
             onednn.weight_gradient(rows, x.reshape(len(rows), -1)) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
             None,

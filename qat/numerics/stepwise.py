@@ -11,7 +11,8 @@ from qat.numerics import onednn
 
 
 def _is_fast(x: Tensor, weight: Tensor) -> bool:
-    return len(x) * weight.numel() >= onednn.WORTH_A_KERNEL and x.dtype == weight.dtype and onednn.applies(x)
+    large = len(x) * weight.numel() >= onednn.WORTH_A_KERNEL
+    return large and x.dtype == weight.dtype and onednn.applies(x) and onednn.beats_mkl()
 
 
 class _Offsets(torch.autograd.Function):

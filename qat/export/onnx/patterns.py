@@ -52,10 +52,12 @@ def pool_globally(graph: ir.Graph) -> None:
     """A mean over all spatial axes has an int8 kernel only as GlobalAveragePool."""
     for node in [node for node in graph if node.op_type == "ReduceMean" and len(node.inputs) == 2]:
         x, axes = node.inputs[0], ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1] else None
-        rank = len(x.shape) if x is not None and x.shape is not None else 0
-        if rank > 3 and axes is not None and sorted(axes.numpy().ravel() % rank) == list(range(2, rank)):
+        if x is None or x.shape is None or axes is None or (rank := len(x.shape)) <= 3:
+            continue
+        if sorted(axes.numpy().ravel() % rank) == list(range(2, rank)):
             build = Builder(node)
             pooled = build("GlobalAveragePool", x)
+            pooled.shape, pooled.type = ir.Shape([*x.shape[:2], *[1] * (rank - 2)]), x.type
             build.replace_anchor(pooled if node.attributes.get_int("keepdims", 1) else build("Flatten", pooled))
 
 

@@ -12,13 +12,16 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from qat.config.targets import target_named
 from qat.errors import ExportError, first_line
 from qat.export.runtime import METADATA_KEY, ExportedModel, Kernels
 
 onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
 
 
-def _session(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+def _session(path: Path, options: onnxruntime.SessionOptions, full_range: bool) -> onnxruntime.InferenceSession:
+    # On a CPU whose int8 kernels would overflow, this picks slower ones. On any other it changes nothing.
+    options.add_session_config_entry("session.x64quantprecision", str(int(full_range)))
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4
     try:
@@ -31,8 +34,11 @@ class OnnxRuntimeModel(ExportedModel):
     version = onnxruntime.__version__
 
     def __init__(self, path: Path) -> None:
-        self.session = _session(path, onnxruntime.SessionOptions())
+        self.session = _session(path, onnxruntime.SessionOptions(), full_range=False)
         super().__init__(path, self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY))
+        self.full_range = not target_named(self.target).saturates
+        if self.full_range:
+            self.session = _session(path, onnxruntime.SessionOptions(), full_range=True)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         arrays = {name: x.numpy() for name, x in zip(self.signature.inputs, tensors, strict=True)}
@@ -45,7 +51,7 @@ class OnnxRuntimeModel(ExportedModel):
             options = onnxruntime.SessionOptions()
             options.optimized_model_filepath = f"{folder}/optimized.onnx"
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-            _session(self.path, options)
+            _session(self.path, options, self.full_range)
             return count_kernels(Path(options.optimized_model_filepath))
 
 

@@ -6,10 +6,10 @@ import torch
 import torch.ao.quantization.fx._decomposed  # Defines those ops.
 from torch import fx
 
+from qat.numerics.onednn import exact_peak
+
 _aten, _quantized = torch.ops.aten, torch.ops.quantized_decomposed
 _LAYERS = (_aten.linear.default, _aten.conv1d.default, _aten.conv2d.default)
-#: Without VNNI, pairs of products are summed in 16 bits.
-_SAFE_PEAK = 64
 
 
 def _chain(node: Any, *targets: Any) -> list[Any]:
@@ -56,7 +56,7 @@ def _restate_weight(module: fx.GraphModule, layer: Any) -> None:
     if any(getattr(node, "op", None) != "get_attr" for node in nodes):
         return
     integers, scale = (module.get_buffer(node.target) for node in nodes)
-    if integers.dtype != torch.int8 or not (torch.cpu._is_vnni_supported() or integers.int().abs().max() <= _SAFE_PEAK):
+    if integers.dtype != torch.int8 or integers.int().abs().max() > exact_peak():
         return
     module.register_buffer(f"{layer.name}_scale", scale.flatten())
     module.register_buffer(f"{layer.name}_zero", torch.zeros(len(scale), dtype=torch.int64))
