@@ -35,6 +35,11 @@ def outputs_and_gradients(model, x):
     return [y, x.grad, *(p.grad for p in model.parameters())]
 
 
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(onednn, "WORTH_A_KERNEL", 1)
+
+
 @pytest.fixture(params=[False, True], ids=["avx2", "vnni"])
 def each_kind_of_cpu(request, monkeypatch):
     """Both sets of kernels are right for the default target on any x86 CPU."""

@@ -55,13 +55,21 @@ def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch)
         return rounded, [with_gradient(lambda t, o=o: quantize(t, grid(0.013, 9), overwrite=o)[0], x) for o in (0, 1)]
 
     inputs = [torch.randn(16, 32, 32, 33), torch.randn(9, 7, 31, 31).contiguous(memory_format=torch.channels_last)]
-    results = [run(inputs[0])]
-    with torch.compiler.set_stance("fail_on_recompile"):
-        results.append(run(inputs[1]))
-    assert activations._round.compiled is not None
+    monkeypatch.setattr(activations, "_round", compiled.Kernel(activations._round.function))
+    results = [run(x) for x in inputs]
+    assert (len(activations._round.builds), len(activations._round.by_shapes)) == (1, 2)
     assert compiled.Kernel.compiler_works
     monkeypatch.setattr(compiled.Kernel, "compiler_works", False)
     torch.testing.assert_close(results, [run(x) for x in inputs], rtol=0, atol=0)
+
+
+def test_a_compiled_kernel_is_never_used_for_a_layout_that_it_was_not_built_for(monkeypatch):
+    monkeypatch.setattr(compiled.Kernel, "training", True)
+    kernel, x = compiled.Kernel(lambda x, y: x * y), torch.randn(1024, 512)
+    kernel(x, x[1])
+    for other, factor in ((x[:8], x[2]), (x[:9, ::2], x[3, :256]), (x[:8], x[0, :1]), (x[:8].half(), x[2])):
+        assert torch.equal(kernel(other, factor), other * factor)
+    assert len(kernel.by_shapes) == 2
 
 
 def test_a_machine_without_a_compiler_gets_the_same_result(monkeypatch):

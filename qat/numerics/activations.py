@@ -1,13 +1,12 @@
 """The fused fake-quant kernel for activations, and its straight-through gradient."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qat.numerics.compiled import Kernel, flat, in_memory_order, shaped
-from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers
+from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
 from qat.numerics.straight_through import straight_through
 
 
@@ -38,7 +37,7 @@ def _rounding(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, 
     scale = scale if factors is None else scale * factors
     exact = x.float()
     active = exact.clamp(floor, ceiling)
-    unsaturated = to_integers(active, scale, -math.inf, math.inf)
+    unsaturated = unbounded_integers(active, scale)
     integers = unsaturated.clamp(lowest, highest)
     within = integers == unsaturated
     return active, integers * scale, within, within & (exact > grid[FLOOR]) & (exact < grid[CEILING])
@@ -51,7 +50,9 @@ def _round_to_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Ten
     values = values + (active - active)
     # Inductor vectorizes float-to-uint8 stores, but not stores of bool.
     mask = torch.where(passes, 1.0, 0.0).to(torch.uint8)
-    return values.to(x.dtype), mask, extremes(as_observed(active, grid, factors))
+    # Without factors, it is enough to cut the two ends to what is useful.
+    seen = torch.stack((active.amin(), active.amax())) if factors is None else active
+    return values.to(x.dtype), mask, extremes(as_observed(seen, grid, factors))
 
 
 def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,7 @@ def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor 
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
 _round_dynamically = Kernel(round_to_own_grid)
-_mask_gradient = Kernel(_masked)
+_mask_gradient = Kernel(_masked, reads_bytes=True)
 _learn = Kernel(_range_gradients)
 
 

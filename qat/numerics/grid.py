@@ -27,6 +27,10 @@ def symmetric_scale(peak: Tensor, steps: Tensor | float, smallest: float) -> Ten
     return (peak / (steps / 2)).clamp(min=smallest)
 
 
+def unbounded_integers(x: Tensor, scale: Tensor | float) -> Tensor:
+    return torch.round(x / scale)
+
+
 def to_integers(x: Tensor, scale: Tensor | float, lowest: Tensor | float, highest: Tensor | float) -> Tensor:
     """Divides, rounds half to even and saturates, as ONNX QuantizeLinear does. The result is fp32."""
-    return torch.round(x / scale).clamp(lowest, highest)  # type: ignore[arg-type]
+    return unbounded_integers(x, scale).clamp(lowest, highest)  # type: ignore[arg-type]

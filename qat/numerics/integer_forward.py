@@ -39,8 +39,8 @@ def _decode_rows(rows: Tensor, scale: Tensor) -> Tensor:
     return rows.float() * scale[:, None]
 
 
-_encoded, _decoded = Kernel(_encode), Kernel(_decode)
-_encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows)
+_encoded, _decoded = Kernel(_encode), Kernel(_decode, reads_bytes=True)
+_encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows, reads_bytes=True)
 
 
 def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
@@ -48,7 +48,9 @@ def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
     if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
         return False
     outputs, inputs = weight.shape[:2]
-    return weight.numel() >= 64 * outputs >= 2048 and x.numel() // inputs * weight.numel() >= onednn.WORTH_A_KERNEL
+    # Without VNNI, int8 only doubles the speed of a product.
+    enough = onednn.WORTH_A_KERNEL * (1 if onednn.has_vnni() else 16)
+    return weight.numel() >= 64 * outputs >= 2048 and x.numel() // inputs * weight.numel() >= enough
 
 
 def encode(x: Tensor, grid: Tensor) -> Codes | None:

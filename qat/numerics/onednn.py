@@ -81,7 +81,8 @@ def integer_convolution(
 ) -> Tensor:
     """A 2-d convolution in fp32. `geometry` is stride, padding and dilation."""
     ops, zeros = torch.ops.onednn, torch.zeros(len(scale), dtype=torch.long)
-    packed = ops.qconv_prepack(integers, scale, codes.step, codes.zero, *geometry, 1, list(codes.values.shape))
+    # The packing is the same for any scales, and reading each channel's would take as long as a small layer.
+    packed = ops.qconv_prepack(integers, scale[:1], codes.step, codes.zero, *geometry, 1, list(codes.values.shape))
     return ops.qconv_pointwise(*codes, packed, scale, zeros, bias, *geometry, 1, *_UNQUANTIZED)
 
 
