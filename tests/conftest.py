@@ -1,4 +1,7 @@
+import functools
+import gc
 import os
+from unittest import mock
 
 import pytest
 
@@ -23,3 +26,13 @@ def isolated(tmp_path, monkeypatch):
     yield
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_exports():
+    """torch builds the same table of ONNX ops for every export, and full collections walk all that was imported."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    gc.freeze()
+    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))):
+        yield

@@ -18,6 +18,7 @@ from torch import nn
 
 import qat
 from qat.export import speed
+from qat.export.onnx.runtimes import OpenVinoModel
 
 
 @pytest.mark.parametrize(("name", "convs", "adds"), [("resnet18", 20, 8), ("mobilenet_v2", 52, 10)])
@@ -130,6 +131,13 @@ def test_an_avx2_only_cpu_gives_the_same_result():
     assert got[2] < 0.6 * expected[2]  # The emulated CPU does saturate, so the check above means something.
 
 
+def test_no_value_is_dequantized_twice_or_for_its_shape_alone():
+    gated = nn.Sequential(nn.Conv2d(3, 8, 1), nn.SiLU(), nn.Conv2d(8, 8, 1), nn.Flatten(), nn.Linear(512, 2))
+    assert exported(calibrated(gated, images()), images())[0].ops["conversions"]["DequantizeLinear"] == 1
+    tokens = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8))
+    assert "DequantizeLinear" not in exported(calibrated(tokens, images()), images())[0].ops["conversions"]
+
+
 def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
     monkeypatch.setattr(speed, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
     model = nn.Sequential(nn.Conv2d(3, 16, 1), *(nn.Conv2d(16, 16, 1) for _ in range(4)))
@@ -192,6 +200,23 @@ def test_openvino_runs_the_same_file_without_its_telemetry():
     qat.export(model, "model.onnx", images())
     assert relative_error(qat.load("model.onnx", runtime="openvino")(images(3)), model(images(3))) < 0.02
     assert sys.modules["openvino_telemetry"] is None
+
+
+def test_each_runtime_is_checked_and_only_one_that_passes_is_named_fastest(monkeypatch):
+    model, x, times = calibrated(Net(), images()), images(32, 3), iter([2.0, 1.0, 2.0, 1.0, 1.0])
+    monkeypatch.setattr(speed, "median_ms", lambda runs: {"float": 4.0, "int8": next(times)})
+    report = qat.export(model, "model.onnx", images(), evaluate=lambda m: {"total": m(x).sum()})
+    assert report.runtimes["openvino"]["metrics"]["total"] == float(qat.load("model.onnx", "openvino")(x).sum())
+    assert report.runtimes["openvino"]["ops"]["int8"]["Convolution"] == 2
+    assert report.fastest_runtime == "openvino"
+
+    run = OpenVinoModel.run
+    monkeypatch.setattr(OpenVinoModel, "run", lambda self, tensors: [2 * y for y in run(self, tensors)])
+    report = qat.export(model, "model.onnx", images())
+    assert (report.passed, report.fastest_runtime) == (True, "onnxruntime")
+    assert "Do not run this file in openvino" in report.notes[0]
+    with pytest.raises(qat.QatError, match="differ from the simulation"):
+        qat.export(model, "model.onnx", images(), runtimes="openvino")
 
 
 def test_bad_files_and_names():

@@ -82,6 +82,30 @@ def spread_grids(graph: ir.Graph) -> None:
             Builder(node).replace_anchor(node.inputs[0])
 
 
+def dequantize_once(graph: ir.Graph) -> None:
+    """ONNX Runtime gives each reader of a dequantize node its own copy, which only an int8 kernel makes free.
+
+    It then also misses the SiLU in a Sigmoid and a Mul. A one-input Sum keeps the readers together.
+    """
+    for node in list(graph):
+        if _quantizer(node) is None:
+            continue
+        for reader in [each for each in node.outputs[0].consumers() if each.op_type == "Shape"]:
+            reader.replace_input_with(0, node.inputs[0])
+        in_float = [use for use in node.outputs[0].uses() if use.node.graph is graph and _reads_floats(use.node)]
+        if len(in_float) > 1:
+            first = next(each for each in graph if any(each is use.node for use in in_float))
+            shared = Builder(first)("Sum", node.outputs[0])
+            for reader, slot in in_float:
+                reader.replace_input_with(slot, shared)
+
+
+def _reads_floats(node: ir.Node) -> bool:
+    quantized = all(_quantizer(each.producer()) is not None for each in node.inputs if each is not None)
+    ranged = any(_quantizer(reader) is not None for reader in node.outputs[0].consumers())
+    return node.op_type in ("Sigmoid", "Mul") and not (quantized and ranged)
+
+
 def _has_one_use(value: ir.Value | None) -> bool:
     return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
 
