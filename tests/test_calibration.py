@@ -97,6 +97,13 @@ def test_tuned_rounding_helps_where_inputs_are_correlated():
     exported(quantized(layer, [seen], weight_bits=5), unseen, tolerance=1e-3)
 
 
+def test_dead_and_constant_channels_calibrate():
+    x = images(32)
+    x[:, 0], x[:, 1] = 0, 0.7
+    layer = nn.Conv2d(3, 3, 1, groups=3)
+    assert error(nn.Sequential(layer, nn.Conv2d(3, 3, 1)), [x], x) < 0.02
+
+
 def test_a_long_stream_is_read_once_and_only_a_sample_is_kept(monkeypatch):
     monkeypatch.setattr(calibration, "KEPT_BYTES", 8 * images().nbytes)
     model, alive, most = qat.prepare(uneven(), None, images()), weakref.WeakSet(), []

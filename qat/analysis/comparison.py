@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.analysis.noise import Noise
 from qat.analysis.sensitivity import sensitivities
-from qat.analysis.units import Step, batch_size, steps_of, tapping
+from qat.analysis.units import Step, steps_of, tapping
 from qat.engine import layers
 from qat.engine.describe import as_table
-from qat.engine.examples import Example
+from qat.engine.examples import Example, batch_size
 from qat.engine.plan import Layer, Site
 from qat.engine.prepare import unwrapped
 from qat.engine.run import Run
@@ -26,9 +25,11 @@ from qat.export.candidate import Candidate
 from qat.export.replica import cpu_replica
 from qat.export.shapes import fresh
 from qat.export.signature import Record
-from qat.numerics.grid import SCALE, USEFUL_HIGH, USEFUL_LOW
+from qat.numerics.activations import as_observed
+from qat.numerics.grid import SCALE
 from qat.numerics.weights import fake_float16, fake_quantize_weight, weight_steps
 from qat.tuning.calibration import examples_in
+from qat.tuning.noise import Noise
 
 #: Sensitivity costs a forward pass per layer, so it takes the first batches only, up to this many samples.
 SENSITIVITY_SAMPLES = 64
@@ -71,8 +72,8 @@ class _Probing(Run):
 
     def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
         grid, factors, rounded = self.grids[quantizer], self.factors.get(quantizer), super().quantize(quantizer, x)
-        useful = (each.clamp(grid[USEFUL_LOW], grid[USEFUL_HIGH]) for each in (rounded, x))
-        self.noises["activation", quantizer].add(*useful, grid[SCALE] * (factors.over(x) if factors else 1))
+        step = grid[SCALE] * (factors.over(x) if factors else 1)
+        self.noises["activation", quantizer].add(as_observed(rounded, grid, None), as_observed(x, grid, None), step)
         return rounded
 
     def resolve(self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool) -> layers.Operands:
@@ -104,6 +105,12 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
     """For the simulation of a `cpu_replica`. Without `in_depth` it leaves out the runtime and the sensitivities."""
     steps, noises = steps_of(simulation.plan), defaultdict[Any, Noise](Noise)
     tapped, few = _Tapped(simulation, steps).eval(), list(examples[:1])
+    grids, outputs = simulation.ranges.grids()[0], {f"site_{step.head.id}": step.tail.output for step in steps}
+
+    def useful(name: str, x: Tensor | None) -> Tensor | None:
+        """What a range leaves out because the next op ignores it is no error."""
+        return x if x is None or outputs[name] is None else as_observed(x, grids[outputs[name]], None)
+
     with torch.no_grad(), keeping_random_state(tapped), TemporaryDirectory() as folder:
         runtime = Candidate(tapped, simulation, examples[0], Path(folder, "taps.onnx")).runtime if in_depth else None
         for example in examples:
@@ -113,7 +120,7 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
                 simulated = fresh(example)(tapped)
             real = example(runtime) if runtime else {}
             for name, result in simulated.items():
-                noises["simulated", name].add(result, plain.get(name))
+                noises["simulated", name].add(*(useful(name, each) for each in (result, plain.get(name))))
                 noises["runtime", name].add(real.get(name), result)
             if example is not examples[0] and sum(map(batch_size, few)) < SENSITIVITY_SAMPLES:
                 few.append(example)

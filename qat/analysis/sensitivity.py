@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from qat.analysis.noise import Noise
 from qat.analysis.units import Step
 from qat.engine.examples import Example
 from qat.engine.op import Arguments
@@ -15,6 +14,7 @@ from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
 from qat.export.shapes import fresh
+from qat.tuning.noise import Noise
 
 
 class _Alone(Run):

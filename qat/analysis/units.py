@@ -11,7 +11,7 @@ from unittest import mock
 from torch import Tensor
 
 from qat.config.names import lineage
-from qat.engine.examples import Example
+from qat.engine.examples import Example, batch_size
 from qat.engine.plan import Plan, Site
 from qat.engine.scope import Scope
 from qat.engine.simulation import Simulation
@@ -74,10 +74,6 @@ def tapping(simulation: Simulation, steps: list[Step]) -> Iterator[dict[int, Ten
 
     with mock.patch.object(simulation, "on_site", keep):
         yield found
-
-
-def batch_size(example: Example) -> int:
-    return (tensors_in(example)[0].shape or (1,))[0]
 
 
 @contextmanager

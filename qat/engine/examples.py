@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from qat.engine.structure import map_tensors
+from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ConfigError
 
 
@@ -28,6 +28,10 @@ class Example(NamedTuple):
 
         placed = map_tensors(place, self)
         return map_tensors(lambda packed: packed._replace(batch_sizes=packed.batch_sizes.cpu()), placed, PackedSequence)
+
+
+def batch_size(example: Example) -> int:
+    return (tensors_in(example)[0].shape or (1,))[0]
 
 
 def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:

@@ -17,7 +17,15 @@ from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.scope import ON_PARAMETER, Frame, Scope, Walker
 from qat.engine.table import IN_PLACE
 from qat.errors import UnknownSiteError
-from qat.numerics.activations import Factors, as_observed, extremes, fake_quantize, fake_quantize_dynamically
+from qat.numerics.activations import (
+    Factors,
+    as_observed,
+    extremes,
+    fake_quantize,
+    fake_quantize_dynamically,
+    is_compiled,
+    values_on_grid,
+)
 from qat.numerics.batch_norm import synchronized_batch_norm
 from qat.numerics.ranges import many_ranks
 
@@ -141,6 +149,8 @@ class Run(Walker):
         if x.numel() == 0 or not (phase.fake_quant or observes):
             return x
         grid, factors = self.grids[quantizer], self.factors.get(quantizer)
+        if phase.fake_quant and not (self.learns or x.requires_grad or is_compiled()):
+            return values_on_grid(x, grid, factors)
         if phase.fake_quant:
             ends = self._ends(quantizer, phase)
             if ends is not None and (not overwrite or self.writes_back):
@@ -172,10 +182,7 @@ class Run(Walker):
             return arguments.call(function)
         call, fold = LayerCall(function, arguments, layer.left), layer.fold
         folds = fold is not None and phase.fake_quant and self._can_fold(fold)
-        affine = None
-        # Per-channel scales commute with batch norm, so they need its gain only to fold it.
-        if fold is not None and (folds or not layer.spec.per_channel):
-            affine = layers.batch_norm_affine(fold, self.simulation.scopes[fold.module].module)
+        affine = self.affine(layer, folds)
         if entry is not None and observes:
             self._note(
                 entry, layers.weight_extremes(layer, self.equalized(site, call.weight), affine[0] if affine else None)
@@ -185,6 +192,12 @@ class Run(Walker):
         if fold is not None and folds:
             self.folded.add(fold.site)
         return self.apply_layer(site, layer, call, affine, folds)
+
+    def affine(self, layer: Layer, folds: bool) -> tuple[Tensor, Tensor] | None:
+        """Per-channel scales commute with batch norm, so they need its gain only to fold it."""
+        if layer.fold is None or (layer.spec.per_channel and not folds):
+            return None
+        return layers.batch_norm_affine(layer.fold, self.simulation.scopes[layer.fold.module].module)
 
     def resolve(self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool) -> layers.Operands:
         ranges, entry = self.simulation.ranges, self.index.weight_entries.get(site.id)

@@ -10,8 +10,7 @@ from unittest import mock
 from torch import nn
 
 from qat.config.names import lineage
-from qat.engine.examples import Example
-from qat.engine.structure import tensors_in
+from qat.engine.examples import Example, batch_size
 from qat.errors import ExportError
 from qat.export.agreement import Agreement
 from qat.export.candidate import Candidate
@@ -78,7 +77,7 @@ class Serving:
             candidate = self._candidate(module, example)
             candidate.switch_to(self.shipped.runtime_name)
             seen = self.samples.get(candidate, 0)
-            self.samples[candidate] = seen + (tensors_in(example)[0].shape or (1,))[0]
+            self.samples[candidate] = seen + batch_size(example)
             if seen >= COMPARED_SAMPLES:
                 return example(candidate.runtime)
             return candidate.compare(self.agreement, example, "" if candidate is self.shipped else candidate.path.name)

@@ -163,6 +163,18 @@ def fake_quantize(
     return _StraightThrough.apply(x, shaped(mask, x), [shaped(values, x)]), found
 
 
+def is_compiled() -> bool:
+    return torch.compiler.is_compiling() or bool(_round.builds or _round_in_place.builds)
+
+
+def values_on_grid(x: Tensor, grid: Tensor, factors: Factors | None) -> Tensor:
+    """The values of `fake_quantize` alone. While that is not compiled, this takes a third of its time."""
+    scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
+    scale, active = scale if factors is None else scale * factors.over(x), x.float().clamp(floor, ceiling)
+    values = unbounded_integers(active, scale).clamp_(lowest, highest).mul_(scale)
+    return values.add_(active, alpha=0).to(x.dtype)  # As in the kernel, an infinity gives a NaN.
+
+
 def fake_quantize_dynamically(x: Tensor) -> Tensor:
     """`x` on the uint8 grid of its own range, as ONNX DynamicQuantizeLinear puts it."""
     x = x.contiguous()

@@ -15,7 +15,9 @@ SMALLEST_FACTOR = 1 / 64
 #: Factors can cost a multiplication at run time. They are kept if they save this much noise power, by signal power.
 WORTH_SAVING = 5e-4
 #: How far to go from no factors (0) towards equal ranges (1).
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+#: All channels share a zero point. The more their negative ends count, the more of the grid is left for positive values.
+_NEGATIVE_WEIGHTS = (1, 3, 8)
 
 
 class Reader(NamedTuple):
@@ -60,8 +62,10 @@ def _noise(activation: Channels, factors: Tensor) -> Tensor:
 
 def best_factors(activations: Sequence[Channels]) -> Tensor | None:
     """The factors for activations that must share them, or None if those gain too little."""
-    widths = torch.stack([each.high - each.low for each in activations])
-    shares = (widths / widths.amax(dim=1, keepdim=True).clamp(min=1e-30)).amax(dim=0)
-    tried = [(shares**strength).clamp(min=SMALLEST_FACTOR ** max(strength, 0.5)) for strength in _STRENGTHS]
+    tried = [torch.ones_like(activations[0].high)]
+    for weight in _NEGATIVE_WEIGHTS:
+        widths = torch.stack([torch.maximum(each.high, -weight * each.low) for each in activations])
+        shares = (widths / widths.amax(dim=1, keepdim=True).clamp(min=1e-30)).amax(dim=0)
+        tried += [(shares**strength).clamp(min=SMALLEST_FACTOR ** max(strength, 0.5)) for strength in _STRENGTHS]
     noise = torch.stack([sum((_noise(each, e) for each in activations), shares.new_zeros(())) for e in tried])
     return tried[int(noise.argmin())] if noise[0] - noise.min() > WORTH_SAVING else None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine.examples import Example, as_example
+from qat.engine.examples import Example, as_example, batch_size
 from qat.engine.prepare import Model, unwrapped
 from qat.engine.simulation import Simulation, simulation_of
 from qat.engine.structure import tensors_in
@@ -20,12 +20,18 @@ from qat.numerics.activations import as_observed, extremes
 from qat.numerics.ranges import SEEN, many_ranks
 from qat.tuning.bias_correction import BiasCorrection
 from qat.tuning.equalizing import ChannelStatistics
-from qat.tuning.measuring import Measuring, over_ranks
+from qat.tuning.measuring import Measuring, by_channel, over_ranks
+from qat.tuning.noise import Noise
 from qat.tuning.rounding import InputCovariances
 
 #: The later passes need the data again. They get an even sample of the batches, within these bounds.
 KEPT_BYTES = 1 << 27
 KEPT_BATCHES = 64
+#: About how many values of each tensor and batch go into its histogram.
+_HISTOGRAM_VALUES = 1 << 19
+_PRIMES = (1, 5, 11, 23, 47)
+#: Bias corrections are judged by the outputs for the first batches, up to this many samples.
+_JUDGED_SAMPLES = 16
 
 
 class Sample:
@@ -77,12 +83,18 @@ def undisturbed(simulation: Simulation) -> Iterator[None]:
         simulation.stepping.manual, simulation.around = before
 
 
+def _thinned(rows: Tensor) -> Tensor:
+    """Every n-th value of each channel. A prime n does not fall in step with the rows of an image."""
+    step = next((n for n in _PRIMES if rows.numel() <= n * _HISTOGRAM_VALUES), _PRIMES[-1])
+    return rows[::step] if len(rows) > rows.shape[2] else rows[..., ::step]
+
+
 class _Calibration:
     def __init__(self, simulation: Simulation, call: Callable[..., Any]) -> None:
         self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
         self.sample, self.covariances = Sample(), InputCovariances(simulation)
 
-    def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> None:
+    def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> Any:
         simulation = self.simulation
         # Observing also runs a recurrent layer step by step, which is what shows its inside.
         make = functools.partial(Measuring, **measures)
@@ -90,7 +102,7 @@ class _Calibration:
             simulation.switched(observe=True, fake_quant=quantized),
             simulation.running_as(lambda owner, _: make(owner, observing)),
         ):
-            example.placed_like(simulation.root)(self.call)
+            return example.placed_like(simulation.root)(self.call)
 
     def find_extremes(self, examples: Iterable[Example]) -> dict[int, Tensor]:
         """The one pass over all the data. Returns the factors, by group."""
@@ -144,9 +156,12 @@ class _Calibration:
         def count(quantizer: int, x: Tensor) -> None:
             if quantizer in spans:
                 factors = simulation.adjustments.factors.get(quantizer)
-                observed = as_observed(x.float(), grids[quantizer], factors and factors.over(x))
-                if (ends := extremes(observed)).isfinite().all():
-                    counts[quantizer] += clipping.histogram(observed, *spans[quantizer])
+                rows, grid = by_channel(x, factors.axis) if factors else x.reshape(-1, 1, 1), grids[quantizer]
+                scales = factors.values[:, None] if factors else None
+                outermost = torch.stack((rows.amin((0, 2)), rows.amax((0, 2))))[..., None].float()
+                if (ends := extremes(as_observed(outermost, grid, scales))).isfinite().all():
+                    sample = as_observed(_thinned(rows).float(), grid, scales)
+                    counts[quantizer] += clipping.histogram(sample, *spans[quantizer]) * (x.numel() / sample.numel())
                     found[quantizer] = torch.maximum(found.get(quantizer, ends), ends)
 
         recurrent = any(site.sweeps for site in simulation.plan.sites)
@@ -163,12 +178,25 @@ class _Calibration:
                 ranges.clip(index, ends, typical[index][:2] / typical[index][2])
 
     def find_corrections(self) -> dict[int, Tensor]:
-        correction = BiasCorrection(self.simulation)
-        for example in self.sample.examples if correction.errors else ():
+        adjustments, examples = self.simulation.adjustments, self.sample.examples
+        if not adjustments.correctable:
+            return {}
+        correction, expected = BiasCorrection(self.simulation, len(examples)), []
+        for index, example in enumerate(examples):
             correction.float_sums.clear()
-            self.run(example, output=correction.remember)
+            output = self.run(example, call=correction.weigh, output=correction.remember)
+            if sum(map(batch_size, examples[:index])) < _JUDGED_SAMPLES:
+                expected.append(output)
             self.run(example, quantized=True, output=correction.correct)
-        return correction.corrections()
+        candidates = list(correction.candidates())
+        errors = self.ranges.state.new_zeros(len(candidates))
+        for index, candidate in enumerate(candidates):
+            adjustments.corrections, noise = candidate, Noise()
+            for example, output in zip(examples, expected, strict=False):
+                noise.add(self.run(example, quantized=True), output)
+            errors[index] = noise.relative
+        over_ranks([errors])
+        return candidates[int(errors.argmin())]
 
 
 def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Callable[..., Any]) -> None:

@@ -12,10 +12,29 @@ from qat.numerics.rounding import nudges
 from qat.numerics.weights import weight_steps
 from qat.tuning.measuring import over_ranks
 
-#: About how many input vectors each batch contributes.
-_VECTORS = 4096
+#: Each batch contributes up to this many input vectors, and about this many values if the vectors are long.
+_VECTORS, _VALUES = 4096, 1 << 19
 #: With fewer vectors for each input, a covariance is mostly chance.
 _VECTORS_PER_INPUT = 4
+
+
+def _some(x: Tensor, axes: int, most: int) -> Tensor:
+    """Up to `most` of the entries that the first axes count, each as a row."""
+    count, generator = x.shape[:axes].numel(), torch.Generator().manual_seed(0)
+    chosen = torch.arange(count) if count <= most else torch.randint(count, (most,), generator=generator)
+    return x[torch.unravel_index(chosen.to(x.device), x.shape[:axes])].flatten(1)
+
+
+def _patches(call: LayerCall, most: int) -> Tensor:
+    """What a convolution's kernel covers at some of the positions, whatever its stride."""
+    x, dilation = call.input if call.input.dim() == 4 else call.input[None], call.arguments.get("dilation", 1)
+    gaps = [dilation] * 2 if isinstance(dilation, int) else [dilation[0], dilation[-1]]
+    spans = [(size - 1) * gap + 1 for size, gap in zip(call.weight.shape[2:], gaps, strict=True)]
+    # Only in a small image does the padding take up much of the kernel.
+    padding = [span // 2 * (size < 8 * span) for size, span in zip(x.shape[2:], spans, strict=True)]
+    x = F.pad(x, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else x
+    windows = x.unfold(2, spans[0], 1).unfold(3, spans[1], 1)[..., :: gaps[0], :: gaps[1]]
+    return _some(windows.movedim(1, 3), 3, most)
 
 
 class InputCovariances:
@@ -35,16 +54,9 @@ class InputCovariances:
             return
         self.weights[site.id], x = call.weight, call.input
         factors = self.simulation.adjustments.factors.get(site.inputs[0].quantizer) if site.inputs else None
-        if call.name == "conv2d":
-            x, kernel = x if x.dim() == 4 else x[None], call.weight.shape[2:]
-            dilation = call.arguments.get("dilation", 1)
-            stride = max(round((x[:, 0].numel() / _VECTORS) ** 0.5), 1) | 1
-            reach = [n * (dilation if isinstance(dilation, int) else max(dilation)) // 2 for n in kernel]
-            # Padding is left out where the image is large enough, or a stride would give it too much weight.
-            padding = [0 if size > 4 * n else n for size, n in zip(x.shape[2:], reach, strict=True)]
-            vectors = F.unfold(x.float(), kernel, dilation, padding, stride).mT.flatten(0, 1)
-        else:
-            vectors = x.reshape(-1, x.shape[-1])[:: x.numel() // x.shape[-1] // _VECTORS + 1].float()
+        most = min(_VECTORS, max(_VALUES // (call.weight[0].numel() * call.groups), 16 * call.weight[0].numel()))
+        vectors = _patches(call, most) if call.name == "conv2d" else _some(x.reshape(-1, x.shape[-1]), 1, most)
+        vectors = vectors.float()
         if factors is not None:
             vectors = vectors / factors.values.repeat_interleave(vectors.shape[1] // len(factors.values))
         groups = F.pad(vectors.view(len(vectors), call.groups, -1).transpose(0, 1), (0, 1), value=1.0).double()
@@ -64,6 +76,8 @@ class InputCovariances:
                 steps, mean = weight_steps(weight, scale, site.layer.spec).expand_as(weight), sums[:, :-1, -1:] / count
                 # Bias correction takes care of the mean, if there is any.
                 covariance = sums[:, :-1, :-1] / count - mean @ mean.mT * site.layer.spec.correct_bias
+                # The variance of a constant input may round to just below zero.
+                covariance += 1e-10 * torch.diag_embed(sums.diagonal(dim1=1, dim2=2)[:, :-1] / count)
                 rows, steps = (each.reshape(len(sums), -1, sums.shape[1] - 1) for each in (weight, steps))
                 found[id] = nudges(rows, steps, site.layer.spec.integer_range, covariance).view(site.layer.shape)
         over_ranks(found.values(), torch.distributed.ReduceOp.MAX)  # A rank knows only the branches that it took.
