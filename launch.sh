@@ -3,6 +3,7 @@
 # ./launch.sh convert|evaluate|analyze|plan ...   the other commands
 # ./launch.sh test [PYTEST ARGS]                  lint, types and tests
 # ./launch.sh gpu                                 the CUDA tests and the GPU benchmark
+# ./launch.sh bench                               training, memory and inference beside the peers
 #
 # Several nodes: run it on each with NNODES, NODE_RANK, MASTER_ADDR and NPROC_PER_NODE set, or under srun.
 set -euo pipefail
@@ -58,7 +59,16 @@ gpu)
     cd "$project"
     python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no GPU.")'
     pytest -m cuda
-    exec python benchmarks/training_step.py --device cuda --batch 64 --size 224
+    for compiled in "" --compile; do
+        python benchmarks/training_step.py resnet50 mobilenet_v2 bert_base --device cuda --bf16 $compiled \
+            --batch 64 --size 224 --tokens 128 --peers
+    done
+    ;;
+bench)
+    install peers
+    for benchmark in training_step memory inference; do
+        python "$project/benchmarks/$benchmark.py"
+    done
     ;;
 convert | evaluate | analyze | plan | -h | --help)
     install "${QAT_EXTRAS:-}"

@@ -20,7 +20,7 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#94a3b8",
-    "axes.prop_cycle": matplotlib.cycler(color=_COLOURS),
+    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=_COLOURS),
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
     "legend.frameon": False,

@@ -14,7 +14,7 @@ from qat.analysis.sensitivity import sensitivities
 from qat.analysis.units import Step, steps_of, tapping
 from qat.engine import layers
 from qat.engine.describe import as_table
-from qat.engine.examples import Example, batch_size
+from qat.engine.examples import Example
 from qat.engine.plan import Layer, Site
 from qat.engine.prepare import unwrapped
 from qat.engine.run import Run
@@ -31,8 +31,6 @@ from qat.numerics.weights import fake_float16, fake_quantize_weight, weight_step
 from qat.tuning.calibration import examples_in
 from qat.tuning.noise import Noise
 
-#: Sensitivity costs a forward pass per layer, so it takes the first batches only, up to this many samples.
-SENSITIVITY_SAMPLES = 64
 COLUMNS = {
     "site": "site",
     "runs_as": "runs as",
@@ -104,7 +102,7 @@ def _worst(noises: Iterable[Noise]) -> Noise:
 def compare_replica(simulation: Simulation, examples: Sequence[Example], in_depth: bool = True) -> Comparison:
     """For the simulation of a `cpu_replica`. Without `in_depth` it leaves out the runtime and the sensitivities."""
     steps, noises = steps_of(simulation.plan), defaultdict[Any, Noise](Noise)
-    tapped, few = _Tapped(simulation, steps).eval(), list(examples[:1])
+    tapped = _Tapped(simulation, steps).eval()
     grids, outputs = simulation.ranges.grids()[0], {f"site_{step.head.id}": step.tail.output for step in steps}
 
     def useful(name: str, x: Tensor | None) -> Tensor | None:
@@ -122,9 +120,7 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
             for name, result in simulated.items():
                 noises["simulated", name].add(*(useful(name, each) for each in (result, plain.get(name))))
                 noises["runtime", name].add(real.get(name), result)
-            if example is not examples[0] and sum(map(batch_size, few)) < SENSITIVITY_SAMPLES:
-                few.append(example)
-        sensitivity = sensitivities(simulation, steps, few) if in_depth else {}
+        sensitivity = sensitivities(simulation, steps, examples) if in_depth else {}
     rows = []
     for step in steps:
         weight = _worst(noises["weight", site.id] for site in step.layers)

@@ -4,17 +4,21 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from qat.analysis.units import Step
-from qat.engine.examples import Example
+from qat.engine.examples import Example, batch_size
 from qat.engine.op import Arguments
 from qat.engine.plan import Layer, Site
 from qat.engine.recurrent_call import RecurrentCall
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
-from qat.export.shapes import fresh
+from qat.export.shapes import fresh, resized, runs, sizes
 from qat.tuning.noise import Noise
+
+#: Each layer costs a forward pass, so a large model gets fewer samples.
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_FLOPS = 4, 64, 4e12
 
 
 class _Alone(Run):
@@ -36,9 +40,24 @@ class _Alone(Run):
         return super()._recurrent(site if site is self.head else None, call)
 
 
+def _affordable(model: nn.Module, examples: Sequence[Example], passes: int) -> list[Example]:
+    """The first samples, as many as that many passes can take within the bounds."""
+    first = examples[0]
+    with FlopCounterMode(display=False) as counter:
+        fresh(first)(model)
+    per_sample = passes * max(counter.get_total_flops(), 1) / batch_size(first)
+    samples = min(max(int(_MOST_FLOPS / per_sample), _FEWEST_SAMPLES), _MOST_SAMPLES)
+    if samples >= batch_size(first):
+        return list(examples[: samples // batch_size(first)])
+    leading = [dimension for dimension, size in sizes(first).items() if dimension[1] == 0 and size == batch_size(first)]
+    return [smaller if runs(model, smaller := resized(first, leading, samples)) else first]
+
+
 def sensitivities(simulation: Simulation, steps: Sequence[Step], examples: Sequence[Example]) -> dict[int, float]:
     """The outputs' relative error, by the id of each step that has weights. It costs a forward pass for each."""
     noises = {step.head.id: Noise() for step in steps if step.layers}
+    with simulation.switched(fake_quant=False):
+        examples = _affordable(simulation.root, examples, max(len(noises), 1))
     for example in examples:
         with simulation.switched(fake_quant=False):
             expected = fresh(example)(simulation.root)

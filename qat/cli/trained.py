@@ -51,7 +51,7 @@ def evaluate(config: Config) -> None:
     if config.file is None:
         with TemporaryDirectory() as folder:
             return display.show_report(_export(config, opened, Path(folder, f"model.{config.export.format}"))[0])
-    exported, calls = load(config.file, (config.export.runtimes or [None])[0]), itertools.count()
+    exported, calls = load(config.file, *(config.export.runtimes or ())[:1]), itertools.count()
 
     def serve(*args: Any, **kwargs: Any) -> Any:
         next(calls)

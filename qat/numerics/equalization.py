@@ -16,7 +16,7 @@ SMALLEST_FACTOR = 1 / 64
 WORTH_SAVING = 5e-4
 #: How far to go from no factors (0) towards equal ranges (1).
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
-#: All channels share a zero point. The more their negative ends count, the more of the grid is left for positive values.
+#: All channels share a zero point. The more their negative ends count, the more of the grid positive values get.
 _NEGATIVE_WEIGHTS = (1, 3, 8)
 
 

@@ -37,7 +37,7 @@ def applies(x: Tensor) -> bool:
     """Whether `x` is a plain fp32 tensor on the CPU, outside autocast and the compiler."""
     if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or type(x) is not Tensor:
         return False
-    return torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu") and kernels_work()
+    return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu") and kernels_work()
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """Calibration: ranges, per-channel factors and bias corrections from a sample of the data."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -97,10 +96,9 @@ class _Calibration:
     def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> Any:
         simulation = self.simulation
         # Observing also runs a recurrent layer step by step, which is what shows its inside.
-        make = functools.partial(Measuring, **measures)
         with (
             simulation.switched(observe=True, fake_quant=quantized),
-            simulation.running_as(lambda owner, _: make(owner, observing)),
+            simulation.running_as(lambda owner, _: Measuring(owner, observing, **measures)),
         ):
             return example.placed_like(simulation.root)(self.call)
 

@@ -29,6 +29,7 @@ def _restate_rounding(node: fx.Node) -> None:
     if not chain or len(chain[1].args) != 3 or chain[3].args[1] != node.args[1]:
         return
     (x, scale), (_, lowest, highest), call = chain[3].args, chain[1].args, node.graph.call_function
+    zero: Any
     with node.graph.inserting_before(node):
         if isinstance(scale, fx.Node):
             if not (_chain(highest, _aten.add) and highest.args == (lowest, 255) and scale.meta["val"].dim() == 0):
