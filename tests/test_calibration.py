@@ -22,6 +22,7 @@ from nets import (
 from torch import nn
 
 import qat
+from qat.engine.simulation import simulation_of
 from qat.tuning import calibration
 
 
@@ -102,6 +103,53 @@ def test_dead_and_constant_channels_calibrate():
     x[:, 0], x[:, 1] = 0, 0.7
     layer = nn.Conv2d(3, 3, 1, groups=3)
     assert error(nn.Sequential(layer, nn.Conv2d(3, 3, 1)), [x], x) < 0.02
+
+
+def uneven_linear():
+    model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.ReLU(), nn.Linear(16, 4))
+    model[0].weight.data *= torch.logspace(-1, 1, 16)[:, None]
+    model[2].weight.data /= torch.logspace(-1, 1, 16)
+    return model
+
+
+def test_a_linear_layer_that_was_calibrated_on_rows_takes_sequences():
+    model, x = quantized(uneven_linear(), [torch.randn(256, 8)]), torch.randn(16, 16, 8)
+    assert "equalized" in qat.describe(model)
+    torch.testing.assert_close(model(x), model(x.flatten(0, 1)).view(16, 16, 4))
+
+
+def test_symmetric_activations_keep_their_relu6():
+    exported(quantized(uneven(nn.ReLU6), [images(64)], symmetric=True), images(), tolerance=0.01)
+
+
+def test_a_branch_that_calibration_never_took_has_no_range():
+    def forward(self, x, coarse=False):
+        return self.aux(nn.functional.avg_pool2d(self.stem(x), 2)) if coarse else self.main(self.stem(x))
+
+    first = uneven()
+    model = Wired(forward, stem=first[:2], main=first[2], aux=copy.deepcopy(first[2]))
+    qat.calibrate(qat.prepare(model, None, [(images(), False), (images(), True)]), [images(32)])
+    assert "avg_pool2d output" in simulation_of(model).unseen()
+
+
+def test_copies_and_averages_use_what_calibration_found():
+    model, x = qat.prepare(uneven(), None, images()), images(32)
+    average = torch.optim.swa_utils.AveragedModel(model, use_buffers=True)
+    average.update_parameters(qat.calibrate(model, [x]))
+    assert torch.equal(average.train()(x), model.eval()(x))
+    with torch.inference_mode():
+        assert torch.equal(copy.deepcopy(model)(x), model(x))
+
+
+def test_the_callback_never_mixes_one_batchs_tensors_with_anothers_sizes():
+    module = Lit()
+    module.net = Wired(lambda m, x, sizes: torch.stack([p.mean(0) for p in m.fc(x).split(sizes)]), fc=uneven_linear())
+    module.training_step = lambda batch, batch_idx=0: module.net(*batch).square().mean()
+    sets = [torch.randn(n, 8) for n in range(1, 17)]
+    data = torch.utils.data.DataLoader(sets, 2, collate_fn=lambda items: (torch.cat(items), [len(i) for i in items]))
+    fitting = trainer(qat.QuantizationAwareTraining(modules="net", example_inputs=(sets[2], [1, 2])), max_epochs=1)
+    fitting.fit(module, data)
+    assert (fitting.global_step, simulation_of(module).unseen()) == (8, [])
 
 
 def test_a_long_stream_is_read_once_and_only_a_sample_is_kept(monkeypatch):

@@ -27,6 +27,7 @@ from torch.utils.data import DataLoader
 import qat
 from qat.engine.simulation import simulation_of
 from qat.numerics.activations import fake_quantize
+from qat.tuning.distillation import distance
 
 FOUR_BITS = qat.QConfig.static(weight_bits=4)
 
@@ -113,6 +114,14 @@ def test_the_teacher_is_the_float_model():
     teacher, output = qat.Teacher(model), model(x)
     assert teacher.loss(output, x).item() == pytest.approx(
         (F.mse_loss(output, plain(x)) / plain(x).var(correction=0)).item()
+    )
+
+
+@pytest.mark.parametrize("mask", [-1e4, torch.finfo().min, -torch.inf])
+def test_masked_logits_do_not_weaken_distillation(mask):
+    got, expected = torch.randn(8, 5, requires_grad=True), torch.randn(8, 5)
+    torch.testing.assert_close(
+        distance(*(F.pad(x, (0, 2), value=mask) for x in (got, expected))), distance(got, expected)
     )
 
 

@@ -86,6 +86,16 @@ def test_recurrent_layers_keep_their_length_free(kind, scheme):
     assert relative_error(run(*longer), model(*longer)) < 0.02
 
 
+def test_infinite_masks_odd_keys_and_inputs_that_are_changed_in_place():
+    def forward(self, x):
+        x -= 0.5
+        return {"class-logits": self.fc(x).masked_fill(x[..., :4] > 1, -torch.inf)}
+
+    model, x = calibrated(Wired(forward, fc=nn.Linear(8, 4)), images()), images()
+    torch.testing.assert_close(in_plain_torch(model, x)[1](x), model(images()))
+    assert torch.equal(x, images())
+
+
 def test_the_callback_writes_and_checks_it():
     export = qat.Int8Export("export", "pt2", runtimes="torch")
     trainer(qat.QuantizationAwareTraining(), export).fit(Lit(), loader(), loader())

@@ -17,12 +17,12 @@ from qat.engine.describe import as_table
 from qat.engine.examples import Example
 from qat.engine.plan import Layer, Site
 from qat.engine.prepare import unwrapped
+from qat.engine.replica import cpu_replica
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation, simulation_of
 from qat.engine.untouched import keeping_random_state
 from qat.errors import ConfigError
 from qat.export.candidate import Candidate
-from qat.export.replica import cpu_replica
 from qat.export.shapes import fresh
 from qat.export.signature import Record
 from qat.numerics.activations import as_observed

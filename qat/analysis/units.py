@@ -41,7 +41,7 @@ class Step:
 
 def steps_of(plan: Plan) -> list[Step]:
     by_id = {site.id: site for site in plan.sites}
-    inner = {matrix for site in plan.sites for sweep in site.sweeps for matrix in sweep.matrices}
+    inner = plan.recurrent_matrices()
     tails = {site.note.removeprefix("into "): site for site in plan.sites if site.status == "fused"}
     steps = []
     for site in plan.sites:

@@ -19,11 +19,11 @@ from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
 from qat.engine import checkpoints, state
 from qat.engine.examples import Example
+from qat.engine.replica import cpu_replica, switch_to_int8
 from qat.engine.simulation import simulation_of, simulations_in
-from qat.errors import ConfigError, ExportError, require_one_of
+from qat.errors import ConfigError, ExportError
 from qat.export.formats import format_of
 from qat.export.pipeline import rehearse
-from qat.export.replica import cpu_replica, switch_to_int8
 from qat.export.report import Limits, Report
 
 
@@ -35,7 +35,6 @@ class Int8Export(Callback):
     """
 
     def __init__(self, directory: str | os.PathLike[str] = "export", format: str = "onnx", **limits: Any) -> None:
-        require_one_of("format", format, ("onnx", "pt2"))
         self.directory, self.path, self.limits = Path(directory), Path(directory, f"model.{format}"), limits
         format_of(self.path).chosen(Limits.named(limits).runtimes)
         self.report: Report | None = None

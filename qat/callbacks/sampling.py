@@ -1,6 +1,5 @@
 """More inputs for the network, like those of the training step at hand, without running the user's step again."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from lightning.pytorch import Trainer
 
 from qat.callbacks import loaders
 from qat.engine.examples import Example
-from qat.engine.structure import map_tensors, named_tensors, tensors_in
+from qat.engine.structure import map_tensors, named_tensors, plain_values, tensors_in
 from qat.engine.untouched import keeping_random_state
 from qat.tuning.measuring import over_ranks
 
@@ -28,15 +27,19 @@ class StepInputs:
         self.trainer, self.call = trainer, call.placed_like(trainer.lightning_module)
         places = {id(tensor): path for path, tensor in named_tensors(batch)}
         self.paths = [places.get(id(tensor)) for tensor in tensors_in(call)]
+        self.places = {path for path, _ in named_tensors(batch)}
+        # A number or a string among the arguments may describe this very batch, as a list of lengths does.
+        described = any(not isinstance(value, bool | None) for value in plain_values(call).values())
         #: False if the step changes the batch before the network gets it.
-        self.found = on_all_ranks(None not in self.paths, trainer)
+        self.found = on_all_ranks(None not in self.paths and not described, trainer)
 
     def _example(self, batch: Any) -> Example:
+        """A batch with other tensors than the step's is stood in for by that, so that ranks stay in step."""
         trainer = self.trainer
         batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
         tensors: dict[Any, Any] = dict(named_tensors(trainer.strategy.batch_to_device(batch)))
-        take = functools.partial(next, (tensors[path] for path in self.paths))
-        return map_tensors(lambda _: take(), self.call).placed_like(trainer.lightning_module)
+        alike = (tensors[path] for path in self.paths) if tensors.keys() == self.places else iter(tensors_in(self.call))
+        return map_tensors(lambda old: next(alike).to(old.device), self.call).placed_like(trainer.lightning_module)
 
     def examples(self, count: int) -> Iterator[Example]:
         """This step's inputs, and others from the training data up to `count` in all."""

@@ -65,7 +65,9 @@ class Tuner:
         simulation, self.in_step = self.simulation, ExitStack()
         self.inputs: StepInputs | None = None
         self.losses: list[Tensor] = []
-        self.calibrates = starts and not self.sharded and not simulation.adjustments.calibrated
+        self.calibrates = starts and not (
+            self.sharded or simulation.adjustments.calibrated or simulation.ranges.state.is_mps
+        )
         self.wants_inputs = self.calibrates or (last_live and quantized and self._reestimates)
         self.last_live, self.distills = last_live, bool(self.share and quantized)
         if self.distills and self.teacher is None:

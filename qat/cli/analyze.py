@@ -16,9 +16,9 @@ from qat.cli import display, experiment, stored
 from qat.cli.opening import Opened, open_checkpoint
 from qat.cli.schema import Config, QConfigs
 from qat.engine.examples import Example
+from qat.engine.replica import cpu_replica, switch_to_int8
 from qat.engine.simulation import simulation_of
 from qat.errors import ConfigError
-from qat.export.replica import cpu_replica, switch_to_int8
 from qat.export.report import Limits, Report
 from qat.files import replacing
 from qat.tuning.calibration import calibrate
@@ -66,7 +66,9 @@ def _search(
     names = ", ".join(
         rule if isinstance(rule, str) else f"{rule[0]}:{rule[1]}" for unit in chosen for rule in unit.rules
     )
-    score = scores.get(chosen, reference)
+    if len(chosen) == len(units):
+        raise ConfigError(f"Only a model with every layer in float meets budget={config.budget:g}. Allow a larger one.")
+    score = scores[chosen]
     sentence = f"With {names or 'nothing more'} in float ({share:.1%} of the weights), {monitor} is {score:.4g}"
     return _with_floats(opened.qconfig, chosen), f"{sentence}, within {config.budget:g} of the float {reference:.4g}."
 

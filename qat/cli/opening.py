@@ -17,9 +17,9 @@ from qat.cli.schema import Config, QConfigs
 from qat.engine import checkpoints
 from qat.engine.examples import Example
 from qat.engine.prepare import prepare
+from qat.engine.replica import switch_to_int8
 from qat.engine.simulation import simulation_of, simulations_in
 from qat.errors import DataError
-from qat.export.replica import switch_to_int8
 from qat.tuning.calibration import calibrate
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qat.engine.layer_call import LOOKUPS, PRODUCTS
 from qat.engine.plan import Plan
+from qat.engine.values import version_of
 from qat.numerics.activations import Factors
 
 #: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
@@ -21,7 +22,7 @@ class Adjustments:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        inner = {matrix for site in plan.sites for sweep in site.sweeps for matrix in sweep.matrices}
+        inner = plan.recurrent_matrices()
         layers = {s.id: s.layer for s in plan.sites if s.layer and s.op not in LOOKUPS and s.id not in inner}
         self.correctable = {
             id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias and layer.scheme != "float16"
@@ -55,7 +56,7 @@ class Adjustments:
         rest = iter(values[len(self.plan.factor_groups) :])
         self.corrections = {site: each for site in self.correctable if (each := next(rest)) is not None}
         self.nudges = {site: each for site in self.nudgeable if (each := next(rest)) is not None}
-        self.version = self.state._version
+        self.version = version_of(self.state)
 
     def set(self, factors: dict[int, Tensor], nudges: dict[int, Tensor], corrections: dict[int, Tensor]) -> None:
         """Replaces everything. `factors` is by group, and the others by site."""

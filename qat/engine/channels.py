@@ -35,6 +35,10 @@ class _Finder:
         self.layouts: dict[int, Layout | None] = {}
         self.leaders = list(range(len(quantizers)))
         self.barred = {i for i, q in enumerate(quantizers) if not q.spec.equalize or q.spec.fixed_range or q.floor}
+        # Under factors the grid's ends stand in for a fused ReLU6, and a symmetric grid does not end at 0.
+        self.barred |= {i for i, q in enumerate(quantizers) if q.spec.symmetric and q.ceiling is not None}
+        #: The quantizers that an op other than a product touches.
+        self.spatial: set[int] = set()
         for head, group in flow.groups.items():
             if head in sites and sites[head].status == "int8":
                 self._visit(head, sites[group.tail].output if group.tail in sites else None)
@@ -61,6 +65,8 @@ class _Finder:
 
     def _visit(self, node: Node, output: int | None) -> None:
         inputs = self.sites[node].inputs
+        if node.name not in PRODUCTS:
+            self.spatial.update((*(entry.quantizer for entry in inputs), *([] if output is None else [output])))
         self.barred.update(
             e.quantizer for e in inputs if not e.own and not self._arrives_in_channel(node.inputs[e.slot])
         )
@@ -104,5 +110,7 @@ def with_factors(
     for quantizer, layout in finder.layouts.items():
         if layout is not None and layout[0] > 1 and (leader := finder.leader(quantizer)) not in barred:
             group, _ = groups.setdefault(leader, (len(groups), layout[0]))
-            result[quantizer] = replace(quantizers[quantizer], factors=(group, layout[1]))
+            # A linear layer that was traced on two dimensions may later be given more.
+            axis = layout[1] if quantizer in finder.spatial else -1
+            result[quantizer] = replace(quantizers[quantizer], factors=(group, axis))
     return tuple(result), tuple(channels for _, channels in groups.values())

@@ -21,10 +21,12 @@ class Example(NamedTuple):
     def placed_like(self, model: nn.Module) -> "Example":
         """A copy, since models change inputs in place, on the model's device and in its float type."""
         weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        # Inputs that are partly on a GPU were placed on purpose: the lengths of packed sequences stay on the CPU.
+        placed_already = not weight.is_cpu and any(tensor.device == weight.device for tensor in tensors_in(self))
 
         def place(tensor: Tensor) -> Tensor:
             dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
-            return tensor.detach().to(weight.device, dtype, copy=True)
+            return tensor.detach().to(tensor.device if placed_already else weight.device, dtype, copy=True)
 
         placed = map_tensors(place, self)
         return map_tensors(lambda packed: packed._replace(batch_sizes=packed.batch_sizes.cpu()), placed, PackedSequence)

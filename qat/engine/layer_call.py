@@ -44,13 +44,17 @@ class LayerCall:
         elif self.name in ("addmm", "matmul") and not left:
             self.weight = self.weight.t()
 
+    def pair(self, setting: str, default: int) -> list[int]:
+        """A 2-d convolution's setting, for height and width."""
+        value = self.arguments.get(setting, default)
+        return [value] * 2 if isinstance(value, int) else [value[0], value[-1]]
+
     def geometry(self) -> tuple[list[int], list[int], list[int]] | None:
         """Stride, padding and dilation, if this is a 2-d convolution of a batch with one group."""
-        settings = [self.arguments.get(*each) for each in (("stride", 1), ("padding", 0), ("dilation", 1))]
-        if self.name != "conv2d" or self.groups != 1 or self.input.dim() != 4 or isinstance(settings[1], str):
+        named_padding = isinstance(self.arguments.get("padding"), str)
+        if self.name != "conv2d" or self.groups != 1 or self.input.dim() != 4 or named_padding:
             return None
-        stride, padding, dilation = ([n] * 2 if isinstance(n, int) else [n[0], n[-1]] for n in settings)
-        return stride, padding, dilation
+        return self.pair("stride", 1), self.pair("padding", 0), self.pair("dilation", 1)
 
     def finish_product(self, output: Tensor) -> Tensor:
         return output.mT.contiguous() if self.flipped else output

@@ -120,6 +120,10 @@ class Plan:
     #: The number of channels of each set of quantizers that share their factors.
     factor_groups: tuple[int, ...] = ()
 
+    def recurrent_matrices(self) -> set[int]:
+        """The sites that are parts of a recurrent layer."""
+        return {matrix for site in self.sites for sweep in site.sweeps for matrix in sweep.matrices}
+
     def quantization(self) -> dict[str, object]:
         """What decides the numbers, by name. Plans that agree in this can share their ranges."""
         layers = {s.name: (k.shape, k.scheme, k.spec, k.blocks) for s in self.sites if (k := s.layer)}

@@ -19,6 +19,7 @@ from qat.engine.plan_index import PlanIndex
 from qat.engine.run import Run
 from qat.engine.scope import Scope, scopes_for
 from qat.engine.stepping import Stepping
+from qat.engine.values import version_of
 from qat.errors import ConfigError
 from qat.numerics.compiled import Kernel
 from qat.numerics.ranges import SKIPPED, Ranges, many_ranks
@@ -117,7 +118,7 @@ class Simulation:
     def _before_eager_run(self, training: bool) -> None:
         recompute.install()
         Kernel.training = torch.is_grad_enabled() and (training or self.observes_in_eval)
-        if not training and self.adjustments.version != self.adjustments.state._version:
+        if self.adjustments.version != version_of(self.adjustments.state):
             self.adjustments.read()  # Weight averaging writes to the buffer.
         self.stepping.settle()
         if self.ranges.state.device != self.ranges.pending.device:

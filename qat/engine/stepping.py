@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from qat.engine import learning
+from qat.engine.values import version_of
 from qat.numerics.ranges import many_ranks
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ class Stepping:
         if self.manual or self.has_optimizer or many_ranks() or in_backward:
             return
         weights = [p for p in self.simulation.root.parameters() if p.requires_grad]
-        version = sum(p._version for p in weights)
+        version = sum(version_of(p) for p in weights)
         accumulating = version == self.weights_version and any(p.grad is not None for p in weights)
         self.weights_version = version
         if self.collected and not accumulating:

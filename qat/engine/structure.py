@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
+PLAIN = (type(None), bool, int, float, str)
+
 
 def members(value: Any) -> dict[Any, Any] | None:
     """A container's items by key, field name or position. None for anything else."""
@@ -28,6 +30,14 @@ def named_tensors(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
         return
     for key, member in (members(value) or {}).items():
         yield from named_tensors(member, (*path, key))
+
+
+def plain_values(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """The numbers, strings and Nones in a structure, by their dotted paths."""
+    if isinstance(value, PLAIN):
+        return {".".join(map(str, path)): value}
+    items = (members(value) or {}).items()
+    return {name: plain for key, item in items for name, plain in plain_values(item, (*path, key)).items()}
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -43,7 +43,7 @@ class Origins:
         self.set(tensor, (CONSTANT, self.constants), name)
 
     def set(self, tensor: Tensor, value: Value, weight: str | None = None) -> None:
-        self.known[tensor] = Origin(value, _version(tensor), weight)
+        self.known[tensor] = Origin(value, version_of(tensor), weight)
 
     def of(self, tensor: Tensor) -> Origin:
         if tensor not in self.known and isinstance(tensor, nn.Parameter):
@@ -54,8 +54,8 @@ class Origins:
 
     def changed_through_alias(self, tensor: Tensor) -> bool:
         origin = self.of(tensor)
-        return origin.weight is None and origin.version != _version(tensor)
+        return origin.weight is None and origin.version != version_of(tensor)
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version

@@ -9,7 +9,7 @@ from torch import nn
 
 from qat.engine.examples import Example
 from qat.engine.simulation import Simulation
-from qat.engine.structure import map_tensors
+from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ExportError
 from qat.export import shapes
 from qat.export.agreement import Agreement, default_tolerance
@@ -69,7 +69,8 @@ class Candidate:
             return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
 
         self.compare(agreement, example)
-        for other in (*self.probes, *(map_tensors(jitter, example) for _ in range(8))):
+        jittered = 8 * any(x.is_floating_point() for x in tensors_in(example))
+        for other in (*self.probes, *(map_tensors(jitter, example) for _ in range(jittered))):
             if agreement.values < ENOUGH_VALUES:
                 self.compare(agreement, other)
 

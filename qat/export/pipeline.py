@@ -12,12 +12,12 @@ from torch import nn
 
 from qat.engine.examples import Example, as_examples
 from qat.engine.prepare import unwrapped
+from qat.engine.replica import cpu_replica
 from qat.engine.simulation import Simulation, simulation_of
 from qat.engine.untouched import keeping_random_state
 from qat.errors import ExportError
 from qat.export.candidate import Candidate
 from qat.export.formats import format_of
-from qat.export.replica import cpu_replica
 from qat.export.report import Limits, Report
 from qat.export.verification import Evaluate, Verification
 from qat.files import replacing

@@ -9,11 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from qat.engine.examples import Example
-from qat.engine.structure import map_tensors, members, named_tensors
+from qat.engine.structure import PLAIN, map_tensors, members, named_tensors, plain_values
 from qat.errors import ExportError
 from qat.export.packing import Padded, padded
-
-_PLAIN = (type(None), bool, int, float, str)
 
 
 class Record(dict[str, Any]):
@@ -39,21 +37,13 @@ def _flat(value: Any, stem: str = "") -> dict[str, Tensor]:
     return {name(path): tensor for path, tensor in named_tensors(fields_named)}
 
 
-def _constants(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """The plain values among the arguments, inside tuples and dicts too."""
-    if isinstance(value, _PLAIN):
-        return {".".join(map(str, path)): value}
-    items = (members(value) or {}).items()
-    return {name: plain for key, item in items for name, plain in _constants(item, (*path, key)).items()}
-
-
 def _layout(value: Any) -> dict[str, Any]:
     if isinstance(value, Tensor):
         return {"kind": "tensor"}
     items = members(value)
     if items is None:
-        return {"kind": "constant", "value": value if isinstance(value, _PLAIN) else None}
-    keys = getattr(value, "_fields", None) or [k if isinstance(k, _PLAIN) else str(k) for k in items]
+        return {"kind": "constant", "value": value if isinstance(value, PLAIN) else None}
+    keys = getattr(value, "_fields", None) or [k if isinstance(k, PLAIN) else str(k) for k in items]
     kind = next((k.__name__ for k in (tuple, list) if isinstance(value, k)), "dict")
     origin = [type(value).__module__, type(value).__qualname__]
     return {"kind": kind, "class": origin, "keys": list(keys), "items": [_layout(v) for v in items.values()]}
@@ -108,7 +98,7 @@ class Signature:
                 "The model must take and return tensors, alone or in tuples, lists, dicts and dataclasses. "
                 f"It returned {type(output).__name__}."
             )
-        constants = _constants({**{p.name: p.default for p in declared}, **arguments})
+        constants = plain_values({**{p.name: p.default for p in declared}, **arguments})
         return cls(parameters, inputs, constants, outputs, _layout(output))
 
     def feeds(self, example: Example) -> Sequence[Tensor]:
@@ -123,7 +113,7 @@ class Signature:
                 f"The file takes the tensors {self.inputs}, and this call has {list(tensors)}. "
                 "Pass torch tensors, or export it with an example that has the inputs you need."
             )
-        for name, value in _constants(arguments).items():
+        for name, value in plain_values(arguments).items():
             if value != self.constants.get(name):
                 raise ExportError(
                     f"The file was exported for {name}={self.constants.get(name)!r}, not {value!r}. "

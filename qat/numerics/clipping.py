@@ -14,9 +14,9 @@ _TRIED = 64
 
 def histogram(x: Tensor, low: float, high: float) -> Tensor:
     """Counts over [low, high], without the zeros, which every grid holds exactly."""
-    counts = torch.histc(x.float(), BINS, low, high).double()
-    zero_bin = torch.histc(x.new_zeros(1, dtype=torch.float32), BINS, low, high)
-    return (counts - zero_bin * (x.numel() - torch.count_nonzero(x))).clamp(min=0)
+    # Not `histc`, which a GPU refuses in deterministic mode. Zeros go into a bin past the last.
+    bins = ((x.float() - low) / (high - low) * BINS).clamp(0, BINS - 1).masked_fill(x == 0, BINS)
+    return torch.bincount(bins.flatten().int(), minlength=BINS + 1)[:BINS].double()
 
 
 def activation_ends(counts: Tensor, low: float, high: float, spec: Activations) -> Tensor:

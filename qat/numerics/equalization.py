@@ -44,20 +44,24 @@ def _relative(noise: Tensor, signal: Tensor) -> Tensor:
     return torch.where(alive, noise / (noise + signal), 0).mean()
 
 
-def _noise(activation: Channels, factors: Tensor) -> Tensor:
-    """Expected noise over signal at the outputs of the readers, if rounding errors are uniform and independent."""
-    step = ((activation.high / factors).max() - (activation.low / factors).min()) / activation.steps
-    rounding, total = (step * factors) ** 2 / 12, factors.new_zeros(())
+def _noise(activation: Channels, tried: Tensor) -> Tensor:
+    """For each row of factors: expected noise over signal at the readers' outputs, with independent rounding errors."""
+    steps = ((activation.high / tried).amax(1) - (activation.low / tried).amin(1)) / activation.steps
+    rounding = (steps[:, None] * tried) ** 2 / 12
+    if not activation.readers:
+        return torch.stack([_relative(each, activation.variance) for each in rounding])
+    total = tried.new_zeros(len(tried))
     for weight, peak, per_channel in activation.readers:
         # (convolution groups, outputs of a group, inputs of a group, taps)
-        weight = (
-            weight.detach().float().reshape(len(factors) // weight.shape[1], -1, weight.shape[1], weight[0, 0].numel())
-        )
-        e, noise, signal = (each.view(len(weight), 1, -1) for each in (factors, rounding, activation.variance))
-        power, peaks = weight.square().sum(3), (weight.abs().amax(3) * e).amax(2)
-        weight_rounding = ((peaks if per_channel else peaks.max()) / peak) ** 2 / 12 * weight.shape[3]
-        total += _relative((power * noise).sum(2) + weight_rounding * (signal / e**2).sum(2), (power * signal).sum(2))
-    return total if activation.readers else _relative(rounding, activation.variance)
+        groups, inputs, taps = tried.shape[1] // weight.shape[1], weight.shape[1], weight[0, 0].numel()
+        weight = weight.detach().float().reshape(groups, -1, inputs, taps)
+        power, sizes, variance = weight.square().sum(3), weight.abs().amax(3), activation.variance.view(groups, -1, 1)
+        signal, from_inputs = (power @ variance)[..., 0], power @ rounding.view(-1, groups, inputs).permute(1, 2, 0)
+        for index, e in enumerate(tried.view(-1, groups, 1, inputs)):
+            peaks = (sizes * e).amax(2)
+            weight_rounding = ((peaks if per_channel else peaks.max()) / peak) ** 2 / 12 * taps
+            total[index] += _relative(from_inputs[..., index] + weight_rounding * (variance.mT / e**2).sum(2), signal)
+    return total
 
 
 def best_factors(activations: Sequence[Channels]) -> Tensor | None:
@@ -67,5 +71,5 @@ def best_factors(activations: Sequence[Channels]) -> Tensor | None:
         widths = torch.stack([torch.maximum(each.high, -weight * each.low) for each in activations])
         shares = (widths / widths.amax(dim=1, keepdim=True).clamp(min=1e-30)).amax(dim=0)
         tried += [(shares**strength).clamp(min=SMALLEST_FACTOR ** max(strength, 0.5)) for strength in _STRENGTHS]
-    noise = torch.stack([sum((_noise(each, e) for each in activations), shares.new_zeros(())) for e in tried])
+    noise = torch.stack([_noise(each, torch.stack(tried)) for each in activations]).sum(0)
     return tried[int(noise.argmin())] if noise[0] - noise.min() > WORTH_SAVING else None

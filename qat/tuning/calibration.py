@@ -172,8 +172,8 @@ class _Calibration:
         over_ranks(typical.values())
         for index, span in spans.items():
             if counts[index].sum() > 0:
-                ends = clipping.activation_ends(counts[index], *span, simulation.plan.quantizers[index].spec)
-                ranges.clip(index, ends, typical[index][:2] / typical[index][2])
+                ends = clipping.activation_ends(counts[index].cpu(), *span, simulation.plan.quantizers[index].spec)
+                ranges.clip(index, ends.to(grids.device), typical[index][:2] / typical[index][2])
 
     def find_corrections(self) -> dict[int, Tensor]:
         adjustments, examples = self.simulation.adjustments, self.sample.examples
@@ -200,6 +200,8 @@ class _Calibration:
 def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Callable[..., Any]) -> None:
     """If it fails, the ranges and the adjustments are what they were."""
     ranges, adjustments = simulation.ranges, simulation.adjustments
+    if ranges.state.is_mps:
+        raise ConfigError("Calibration sums in float64, which MPS lacks. Move the model to the CPU for it.")
     before = ranges.state.clone(), adjustments.state.clone()
     ranges.discard()
     try:

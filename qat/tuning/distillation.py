@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.examples import Example
+from qat.engine.inspection import MASK_LEVEL
 from qat.engine.prepare import unwrapped
+from qat.engine.replica import cpu_replica
 from qat.engine.simulation import simulation_of
 from qat.engine.structure import tensors_in
 from qat.errors import ConfigError
-from qat.export.replica import cpu_replica
 
 
 class Teacher:
@@ -40,10 +41,12 @@ def distance(output: Any, target: Any) -> Tensor:
     errors = []
     for got, expected in pairs:
         if got.requires_grad and got.shape == expected.shape and got.dim():
-            finite = expected.isfinite()
-            expected = torch.where(finite, expected.float(), 0)
-            spread = expected.var(correction=0) if expected.numel() > 1 else expected.square().sum()
-            errors.append(torch.where(finite, got.float() - expected, 0).square().mean() / spread.clamp(min=1e-12))
+            # Masked logits would swamp the variance.
+            kept = expected.isfinite() & ~((expected <= MASK_LEVEL) & ((got - expected).abs() < 1e-2 * expected.abs()))
+            expected = torch.where(kept, expected.float(), 0)
+            centre = expected.sum() / kept.sum().clamp(min=1) * (expected.numel() > 1)
+            spread = torch.where(kept, expected - centre, 0).square().sum()
+            errors.append(torch.where(kept, got.float() - expected, 0).square().sum() / spread.clamp(min=1e-12))
     if not errors:
         raise ConfigError(
             "Distillation found no output that the model has in both train and eval mode. Quantize a submodule that "

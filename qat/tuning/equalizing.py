@@ -67,5 +67,7 @@ class ChannelStatistics:
         return {group: factors for group, factors in enumerate(chosen) if factors.min() < 1}
 
     def ends(self, quantizer: int, factors: Tensor) -> Tensor:
-        """The quantizer's (-min, max) under those factors."""
-        return (self.extremes[quantizer] / factors).amax(dim=1)
+        """The quantizer's (-min, max) under those factors. If no data reached it, -inf stands for nothing."""
+        return torch.where(
+            self.moments[quantizer][0, 0] > 0, (self.extremes[quantizer] / factors).amax(dim=1), -math.inf
+        )

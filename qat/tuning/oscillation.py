@@ -42,10 +42,9 @@ class OscillationFreezer:
             if layer is None or not weight.requires_grad or not self.simulation.phases[site.module].fake_quant:
                 continue
             operands: Any = run.resolve(site, layer, weight, None, None, False)
-            steps = weight_steps(operands.weight, operands.scale, layer.spec) / run.equalized(
-                site, torch.ones_like(weight)
-            )
-            offset = operands.weight / run.equalized(site, torch.ones_like(weight)) - weight  # Calibration's nudge.
+            factors = run.equalized(site, torch.ones_like(weight))
+            steps = weight_steps(operands.weight, operands.scale, layer.spec) / factors
+            offset = operands.weight / factors - weight  # Calibration's nudge.
             now = to_integers(weight + offset, steps, *layer.spec.integer_range)
             if name not in self.state:
                 self.state[name] = [now, torch.zeros_like(now), torch.zeros_like(now), now.clone()]

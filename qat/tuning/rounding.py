@@ -27,8 +27,7 @@ def _some(x: Tensor, axes: int, most: int) -> Tensor:
 
 def _patches(call: LayerCall, most: int) -> Tensor:
     """What a convolution's kernel covers at some of the positions, whatever its stride."""
-    x, dilation = call.input if call.input.dim() == 4 else call.input[None], call.arguments.get("dilation", 1)
-    gaps = [dilation] * 2 if isinstance(dilation, int) else [dilation[0], dilation[-1]]
+    x, gaps = call.input if call.input.dim() == 4 else call.input[None], call.pair("dilation", 1)
     spans = [(size - 1) * gap + 1 for size, gap in zip(call.weight.shape[2:], gaps, strict=True)]
     # Only in a small image does the padding take up much of the kernel.
     padding = [span // 2 * (size < 8 * span) for size, span in zip(x.shape[2:], spans, strict=True)]
@@ -69,7 +68,7 @@ class InputCovariances:
         for id, sums in self.sums.items():
             site, count = self.simulation.index.active[id], sums[0, -1, -1]
             assert site.layer is not None
-            found[id] = sums.new_zeros(site.layer.shape, dtype=torch.float32)
+            found[id] = sums.new_full(site.layer.shape, -torch.inf, dtype=torch.float32)
             if id in self.weights and count >= _VECTORS_PER_INPUT * sums.shape[1]:
                 weight, _, scale, *_ = run.resolve(site, site.layer, self.weights[id].float(), None, None, False)
                 assert scale is not None
@@ -81,4 +80,4 @@ class InputCovariances:
                 rows, steps = (each.reshape(len(sums), -1, sums.shape[1] - 1) for each in (weight, steps))
                 found[id] = nudges(rows, steps, site.layer.spec.integer_range, covariance).view(site.layer.shape)
         over_ranks(found.values(), torch.distributed.ReduceOp.MAX)  # A rank knows only the branches that it took.
-        return {id: each.flatten() for id, each in found.items() if each.any()}
+        return {id: each.flatten() for id, each in found.items() if each.isfinite().all() and each.any()}

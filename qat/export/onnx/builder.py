@@ -17,6 +17,10 @@ def markers(graph: ir.Graph, *kinds: str) -> Iterator[ir.Node]:
     return (node for node in list(graph.all_nodes()) if node.domain == DOMAIN and node.op_type in kinds)
 
 
+def has_one_use(value: ir.Value | None) -> bool:
+    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
+
+
 class Builder:
     """Adds nodes in front of `anchor`, or at the end of a `body` inside the anchor's graph."""
 

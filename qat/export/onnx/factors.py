@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from qat.engine.simulation import Simulation
 from qat.export.emit import DOMAIN
-from qat.export.onnx.builder import Builder, markers
+from qat.export.onnx.builder import Builder, has_one_use, markers
 from qat.numerics.activations import Factors
 
 #: Names the quantizer whose factors a layer's marker is to divide its output channels by.
@@ -42,7 +42,7 @@ class _Absorber:
             return None
         if (key := (x, self._group(quantizer))) in self.divided:
             return self.divided[key]
-        alone = alone and len(x.uses()) == 1 and not x.is_graph_output()
+        alone = alone and has_one_use(x)
         # The only Clip here is a fused ReLU6, for which the end of the quantizer's range stands in.
         if alone and node.op_type == "Clip" and self.plan.quantizers[quantizer].ceiling is not None:
             return self._for_free(node.inputs[0], quantizer, alone)

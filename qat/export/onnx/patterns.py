@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from qat.export.emit import DOMAIN
-from qat.export.onnx.builder import Builder
+from qat.export.onnx.builder import Builder, has_one_use
 
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
 _MOVING = {
@@ -73,7 +73,7 @@ def spread_grids(graph: ir.Graph) -> None:
             continue
         chain, source = _upstream(node, also=("Clip",))
         reshaped = any(link.op_type in ("Reshape", "Flatten") for link in chain)
-        private = all(_has_one_use(link.inputs[0]) for link in (node, *chain))
+        private = all(has_one_use(link.inputs[0]) for link in (node, *chain))
         if source is not None and source.op_type in ("Gemm", "GlobalAveragePool") and reshaped and private:
             for link in chain:
                 _mark_input(link, quantizer)
@@ -104,10 +104,6 @@ def _reads_floats(node: ir.Node) -> bool:
     quantized = all(_quantizer(each.producer()) is not None for each in node.inputs if each is not None)
     ranged = any(_quantizer(reader) is not None for reader in node.outputs[0].consumers())
     return node.op_type in ("Sigmoid", "Mul") and not (quantized and ranged)
-
-
-def _has_one_use(value: ir.Value | None) -> bool:
-    return value is not None and len(value.uses()) == 1 and not value.is_graph_output()
 
 
 def shield(graph: ir.Graph) -> None:

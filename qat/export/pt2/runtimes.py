@@ -83,7 +83,7 @@ class InductorModel(TorchModel):
         self._require_shapes(tensors)
         # Freezing makes the weights constants, which the lowering needs. Dynamo reads the setting too.
         with torch.no_grad(), torch._inductor.config.patch(freezing=True):
-            return self.compiled(*tensors)
+            return self.compiled(*(x.clone() for x in tensors))
 
     def kernels(self, tensors: Sequence[Tensor]) -> Kernels:
         self.run(tensors)

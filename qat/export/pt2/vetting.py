@@ -26,7 +26,7 @@ _SIZE_FUNCTIONS = re.compile(
     "And|Or|Not|Piecewise|ExprCondPair|Identity|true|false"
 )
 #: Names end up in Python source that torch generates.
-_NAME = re.compile(r"[\w.+]*", re.ASCII)
+_NAME = re.compile(r"[\w.+/ -]*")
 _CONTAINERS = (None, "builtins.tuple", "builtins.list", "builtins.dict")
 
 

@@ -1,4 +1,4 @@
-"""The copy that export works on, so that the user's model is never touched."""
+"""The copy that export, analysis and distillation work on, so that the user's model is never touched."""
 
 import copy
 import functools
@@ -80,7 +80,7 @@ def cpu_replica(model: Model) -> Model:
             replica = copy.deepcopy(model, copies).cpu().float()
     except (TypeError, RuntimeError) as error:
         raise ExportError(
-            f"Export works on a copy of the model, and copying failed ({first_line(error)}). "
+            f"Export and distillation need a copy of the model, and copying failed ({first_line(error)}). "
             "Keep open files, locks and the like out of the module's attributes."
         ) from error
     for module in replica.modules():
