@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 import peers
 import torch
 from fine_tuning import MODELS, Images, accuracy, fine_tuned, train
+from timm.layers import BatchNormAct2d
 from torch import Tensor, nn
 from torch.ao import quantization
 
@@ -71,10 +72,20 @@ def ours(model: nn.Module, task: Task, **settings: object) -> Run:
         return qat.load(path)
 
 
+def _with_plain_batch_norm(model: nn.Module) -> nn.Module:
+    """FX traces into timm's own BN class and bakes its train mode in, which leaves the converted model at chance."""
+    for name, module in list(model.named_modules()):
+        if isinstance(module, BatchNormAct2d):
+            plain = nn.BatchNorm2d(module.num_features, module.eps, module.momentum)
+            plain.load_state_dict(module.state_dict())
+            model.set_submodule(name, nn.Sequential(plain, module.act))
+    return model
+
+
 def fx(model: nn.Module, task: Task) -> Run:
     if not task.epochs:
         return peers.fx_calibrated(model, task.batches)
-    model = peers.fx_training(model, task.batches[0])
+    model = peers.fx_training(_with_plain_batch_norm(model), task.batches[0])
 
     def freeze_bn() -> None:
         _hold_statistics(model.apply(torch.ao.nn.intrinsic.qat.freeze_bn_stats))

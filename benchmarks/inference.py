@@ -36,9 +36,9 @@ def torch_ao(model: nn.Module, x: Tensor) -> dict[tuple[str, str], Run]:
 @torch.no_grad()
 def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[int, dict[str, float]]:
     """Milliseconds by batch size and contender."""
-    model, x = build(name, max(*options.batches, 8), options.size, options.tokens)
+    model, x = build(name, max(*options.batches, 4), options.size, options.tokens)
     runs, path = torch_ao(model.eval(), x[:1]), folder / f"model.{options.format}"
-    qat.calibrate(qat.prepare(model, getattr(qat.QConfig, options.scheme)(), x[:1]), [x[:8]])
+    qat.calibrate(qat.prepare(model, getattr(qat.QConfig, options.scheme)(), x[:1]), [x[:4]])
     report = qat.export(model, path, x[:1], runtimes="torch" if options.format == "pt2" else None)
     runtimes = ["inductor"] if options.format == "pt2" else [n for n, each in report.runtimes.items() if each["passed"]]
     runs |= {(runtime, ""): qat.load(path, runtime) for runtime in runtimes}
@@ -52,7 +52,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> dict[int, d
             for key, run in runs.items()
             for index, each in enumerate(layouts if key[1] else layouts[:1])
         }
-        seconds = interleaved_seconds(steps, 3, warmup=1, repeats=15 if batch == 1 else 1)
+        seconds = interleaved_seconds(steps, 3, 1, repeats=10) if batch == 1 else interleaved_seconds(steps, 2, 1)
         found[batch] = {who: 1000 * min(t for key, t in seconds.items() if key[0] == who) for who, *_ in seconds}
     found[1] |= {f"{name} gain": each["float"] / each["int8"] for name, each in report.latencies().items()}
     return found

@@ -39,11 +39,12 @@ def main() -> None:
     parser.add_argument("--model", default="resnet50")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=224)
+    parser.add_argument("--contenders", nargs="*", default=["qat", "qat, BN frozen", "FX"], choices=CONTENDERS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{machine()}; batch {options.batch}, {options.size} px\n\n| | saved for backward | peak |\n|{' --- |' * 3}")
     sizes = {}
-    for contender in ("float", "qat", "qat, BN frozen", "FX"):
+    for contender in ("float", *options.contenders):
         model, x = build(options.model, options.batch, options.size)
         x = x.contiguous(memory_format=torch.channels_last)
         model = CONTENDERS[contender](model.to(memory_format=torch.channels_last), x)

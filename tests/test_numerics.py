@@ -39,6 +39,18 @@ def test_values_and_gradients_match_torch(exponent, zero, overwrite, channels_la
     assert ours[0].stride() == x.stride()
 
 
+def test_a_large_mask_takes_one_bit_per_value():
+    x, saved = torch.randn(32, 32, 32, 40).contiguous(memory_format=torch.channels_last) * 3, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t):
+        ours = with_gradient(lambda t: activations.fake_quantize(t, grid(1 / 64, 100))[0], x)
+    theirs = with_gradient(lambda t: torch.fake_quantize_per_tensor_affine(t, 1 / 64, 100, 0, 255), x)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert sum(saved) == x.numel() // 8
+    leaf = x.clone().requires_grad_()
+    activations.fake_quantize(leaf, grid(1 / 64, 100))[0].backward(x.cos().contiguous())
+    assert torch.equal(leaf.grad, theirs[1])
+
+
 def test_fused_relu6_matches_the_separate_ops():
     x = torch.randn(1000) * 5
     ours = with_gradient(lambda t: activations.fake_quantize(t, grid(1 / 32, 0, 0, 6))[0], x)

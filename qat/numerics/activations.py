@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qat.numerics import masks
 from qat.numerics.compiled import Kernel, flat, in_memory_order, shaped
 from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
 from qat.numerics.straight_through import straight_through
@@ -67,10 +68,6 @@ def round_to_own_grid(x: Tensor) -> Tensor:
     return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
 
 
-def _masked(gradient: Tensor, mask: Tensor) -> Tensor:
-    return gradient * mask
-
-
 def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
     """LSQ+, by the logarithms of the range's two ends: (the gradient of `x`, that of the ends).
 
@@ -87,7 +84,6 @@ def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor 
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
 _round_dynamically = Kernel(round_to_own_grid)
-_mask_gradient = Kernel(_masked, reads_bytes=True)
 _learn = Kernel(_range_gradients)
 
 
@@ -106,7 +102,8 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor, values: list[Tensor]) -> Tensor:
-        ctx.save_for_backward(mask)
+        ctx.save_for_backward(masks.compact(mask))
+        ctx.strides = x.stride()
         if values:
             return values[0]
         ctx.mark_dirty(x)
@@ -114,10 +111,7 @@ class _StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        (mask,) = ctx.saved_tensors
-        if gradient.stride() != mask.stride() or torch.is_grad_enabled():
-            return _masked(gradient, mask), None, None
-        return shaped(_mask_gradient(flat(gradient), flat(mask)), mask), None, None
+        return masks.masked(gradient, ctx.saved_tensors[0], ctx.strides), None, None
 
 
 class _Learned(torch.autograd.Function):
@@ -156,11 +150,11 @@ def fake_quantize(
     viewed, per_channel = _by_channel(x, factors)
     if overwrite and ends is None and not x._is_view():
         mask, found = _round_in_place(viewed, grid, per_channel)
-        return _StraightThrough.apply(x, shaped(mask, x), []), found
+        return _StraightThrough.apply(x, flat(mask), []), found
     values, mask, found = _round(viewed, grid, per_channel)
     if ends is not None:
         return _Learned.apply(x, ends, grid, factors, [shaped(values, x)]), found
-    return _StraightThrough.apply(x, shaped(mask, x), [shaped(values, x)]), found
+    return _StraightThrough.apply(x, flat(mask), [shaped(values, x)]), found
 
 
 def is_compiled() -> bool:
