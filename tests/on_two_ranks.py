@@ -56,7 +56,7 @@ def calibration_and_learned_ranges():
 
 def distilled_with_few_bits():
     module = Lit()
-    torch.optim.swa_utils.update_bn([images(64)], module)
+    step(module, images())
     callback = Qat(qat.QConfig.static(weight_bits=4), distill=True, freeze_oscillations=True)
     trainer(callback, qat.Resumable(), devices=2, strategy="ddp").fit(module, loader(64))
     return snapshot(module)

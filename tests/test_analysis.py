@@ -82,7 +82,16 @@ def test_analyze_finds_a_hard_layer_and_its_yaml_restores_the_metric(capsys):
     assert yaml.safe_load(Path("found/qconfig/analyzed.yaml").read_text())["modules"] == {"3": "float"}
     assert "--config-dir found qconfig=analyzed init_from=hard.pt" in capsys.readouterr().out
 
-    again = ["--config-dir", "found", "qconfig=analyzed", "init_from=hard.pt", "optimizer.lr=1e-6"]
+    Path("mine").mkdir()
+    again = [
+        "--config-dir",
+        "mine",
+        "--config-dir",
+        "found",
+        "qconfig=analyzed",
+        "init_from=hard.pt",
+        "optimizer.lr=1e-6",
+    ]
     main(["train", *again, *settings, "trainer.max_epochs=1", "run_dir=mixed"])
     assert (
         json.loads(Path("mixed/export/report.json").read_text())["metrics"]["int8"]["val/accuracy"] > in_float - 0.012

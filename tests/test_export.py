@@ -138,6 +138,23 @@ def test_no_value_is_dequantized_twice_or_for_its_shape_alone():
     assert "DequantizeLinear" not in exported(calibrated(tokens, images()), images())[0].ops["conversions"]
 
 
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+def test_a_linear_layer_stays_int8_in_front_of_a_float_activation(activation):
+    model, x = nn.Sequential(nn.Linear(20, 8), activation(), nn.Linear(8, 2)), torch.randn(9, 20)
+    report, _ = exported(calibrated(model, x, mapping=qat.QConfigMapping().set_module_name("2", None)), x)
+    assert report.ops["int8"] == {"QGemm": 1}
+    assert report.inputs == {"input": ["batch", 20]}
+
+
+def test_a_state_of_another_batch_size_is_an_error():
+    x, state = torch.randn(2, 6, 5), torch.zeros(1, 2, 8)
+    model = calibrated(nn.GRU(5, 8, batch_first=True), x, state, mapping=qat.QConfig.static())
+    for path, runtime in (("model.onnx", "onnxruntime"), ("model.pt2", "torch")):
+        qat.export(model, path, (x, state), runtimes=runtime)
+        with pytest.raises(qat.QatError, match="failed on this input"):
+            qat.load(path, runtime)(x[:1], state)
+
+
 def test_a_slower_int8_model_is_reported_with_its_cause(monkeypatch):
     monkeypatch.setattr(speed, "median_ms", lambda runs: {"float": 1.0, "int8": 2.0})
     model = nn.Sequential(nn.Conv2d(3, 16, 1), *(nn.Conv2d(16, 16, 1) for _ in range(4)))

@@ -97,6 +97,9 @@ def test_activations_from_4_to_16_bits():
 @pytest.mark.parametrize("labelled", [True, False])
 def test_distillation_brings_the_model_closer_to_its_float_self(labelled):
     start, x = Lit(), images(64, 5)
+    with pytest.raises(qat.QatError, match="has not been trained"):
+        trainer(qat.QuantizationAwareTraining(distill=True)).fit(Lit(), loader())
+    step(start, x)
     torch.optim.swa_utils.update_bn([images(64)], start)
     expected, distances = start.eval()(x), []
     unlabelled = DataLoader([(each,) for each in images(64, 1)], 8)

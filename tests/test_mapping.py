@@ -121,3 +121,9 @@ def test_a_rule_that_cannot_apply_is_an_error_and_leaves_the_model_alone(rule, m
         qat.prepare(model, rule(qat.QConfigMapping()), images())
     assert model.state_dict().keys() == Net().state_dict().keys()
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_a_module_whose_qconfig_attribute_is_none_stays_float():
+    model = Net()
+    model.head.qconfig = None
+    assert sites(qat.prepare(model, example_inputs=images()))["head:linear"].status == "float"

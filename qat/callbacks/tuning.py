@@ -21,7 +21,7 @@ from qat.engine.stepping import stepped_by
 from qat.errors import ConfigError
 from qat.tuning import statistics
 from qat.tuning.calibration import calibrate_on
-from qat.tuning.distillation import Teacher, distance
+from qat.tuning.distillation import Teacher, distance, looks_untrained
 from qat.tuning.oscillation import OscillationFreezer
 
 
@@ -71,6 +71,11 @@ class Tuner:
         self.wants_inputs = self.calibrates or (last_live and quantized and self._reestimates)
         self.last_live, self.distills = last_live, bool(self.share and quantized)
         if self.distills and self.teacher is None:
+            if trainer.global_step == 0 and looks_untrained(simulation.root):
+                raise ConfigError(
+                    "distill would learn from a float model that has not been trained. Start from trained weights, "
+                    "or train in float first with quantize_at=1 or later."
+                )
             simulation.share_statistics(simulation.phases)
             self.teacher = Teacher(simulation.root)
             self.teacher.model.load_state_dict(self.loaded.pop("teacher", None) or self.teacher.model.state_dict())

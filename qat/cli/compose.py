@@ -24,10 +24,10 @@ from qat.cli.overrides import for_hydra, key_of
 from qat.errors import ConfigError, nearest
 
 
-def _register_recipes(folder: Any) -> None:
+def _register(folder: Any, group: str = "recipe", package: str | None = "_global_") -> None:
     for file in folder.iterdir() if folder.is_dir() else ():
         if file.name.endswith(".yaml"):
-            ConfigStore.instance().store(file.name, yaml.safe_load(file.read_bytes()), "recipe", "_global_")
+            ConfigStore.instance().store(file.name, yaml.safe_load(file.read_bytes()), group, package)
 
 
 def _on_top_of(base: dict[str, Any], overrides: list[str], groups: set[str]) -> list[str]:
@@ -52,16 +52,18 @@ def _job(command: str, import_paths: list[str], choices: list[str], config: Dict
     run_command(command, values, import_paths)
 
 
-def run_with_hydra(command: str, overrides: list[str], config_dir: str | None, sweeps: bool, show: bool) -> None:
+def run_with_hydra(command: str, overrides: list[str], config_dirs: list[str], sweeps: bool, show: bool) -> None:
     groups, flags, import_paths = set(builtin_choices()), [], [str(Path.cwd())]
     try:
-        _register_recipes(resources.files("qat.recipes"))
-        if config_dir is not None:
+        _register(resources.files("qat.recipes"))
+        for config_dir in config_dirs:
             if not (folder := Path(config_dir).resolve()).is_dir():
                 raise ConfigError(f"--config-dir {config_dir} is not a folder.")
-            _register_recipes(folder / "recipes")
-            groups |= {entry.name for entry in folder.iterdir() if any(entry.glob("*.yaml"))}
-            flags, import_paths = ["--config-dir", str(folder)], [*import_paths, str(folder)]
+            _register(folder / "recipes")
+            groups |= (own := {entry.name for entry in folder.iterdir() if any(entry.glob("*.yaml"))})
+            for group in own - {"recipes"} if flags else ():  # Hydra takes only one folder.
+                _register(folder / group, group, None)
+            flags, import_paths = flags or ["--config-dir", str(folder)], [*import_paths, str(folder)]
         choices = [override for override in overrides if key_of(override) in groups]
         base = stored.starting_point(command, overrides, sweeps)
         if base is not None:

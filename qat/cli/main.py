@@ -45,7 +45,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         epilog = f"example:\n  {example}\n\nconfig groups:\n{groups}"
         command = subparsers.add_parser(name, help=purpose, description=purpose, epilog=epilog, formatter_class=layout)
         command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a config group's option, or one value")
-        command.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder with your own config groups")
+        command.add_argument(
+            "--config-dir", "-cd", action="append", default=[], metavar="DIR", help="a folder of config groups"
+        )
         command.add_argument("--multirun", "-m", action="store_true", help="run once for each value in KEY=A,B")
         command.add_argument("--cfg", "-c", nargs="?", const="job", choices=["job"], help="print the config and stop")
         commands[name] = command

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from qat.config.mapping import as_mapping
+from qat.config.mapping import QConfigMapping, as_mapping
 from qat.config.names import covers, require_module
 from qat.config.targets import target_named
 from qat.engine import state
@@ -49,6 +49,15 @@ def _require_preparable(model: Any) -> None:
         raise ConfigError("nn.DataParallel loses what its replicas observe. Use DistributedDataParallel.")
 
 
+def _default_mapping(modules: dict[str, nn.Module]) -> QConfigMapping:
+    """Models written for torch's eager flow keep a part in float with `qconfig = None`."""
+    mapping = QConfigMapping()
+    for name, module in modules.items():
+        if name and vars(module).get("qconfig", True) is None:
+            mapping.set_module_name(name, None)
+    return mapping
+
+
 def prepare(
     model: Model,
     mapping: Any = None,
@@ -65,7 +74,8 @@ def prepare(
     """
     _require_preparable(model)
     target_named(target)
-    root, mapping = unwrapped(model), as_mapping(mapping)
+    root = unwrapped(model)
+    mapping = _default_mapping(modules_under(root, tuple(modules))) if mapping is None else as_mapping(mapping)
     examples = as_examples(example_inputs, example_kwargs)
     for name in modules:
         require_module("The module to prepare", name, dict(root.named_modules()))

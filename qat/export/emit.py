@@ -73,6 +73,7 @@ class Emitting(Run):
             quantizer = site.inputs[0].quantizer
             call.input = _marker("Activation", [call.input], call.input.shape, quantizer=quantizer, absorbed=1)
         if call.name in PRODUCTS:
+            torch._check(call.input.shape[-1] == shape[1])
             output = _marker("Linear", [call.input], (*call.input.shape[:-1], shape[0]), **key)
             return call.finish_product(output)
         if call.name == "embedding":

@@ -19,7 +19,7 @@ RUNTIMES = {
     "inductor": ("qat.export.pt2.runtimes:InductorModel", "torchao"),
     "torch": ("qat.export.pt2.runtimes:TorchModel", "torch"),
 }
-NO_KERNELS = "Plain torch computes a .pt2 file in float. For int8 kernels, install torchao and use Inductor."
+NO_KERNELS = "Plain torch computes a .pt2 file in float. The inductor runtime, with torchao, has int8 kernels."
 
 
 def _installed(runtime: str) -> bool:

@@ -67,9 +67,19 @@ def _rescale(sums: Tensor, offset: Tensor, scale: Tensor, bias: Tensor) -> Tenso
 _rescaled = Kernel(_rescale)
 
 
+@functools.cache
+def _int_mm_takes_uint8() -> bool:
+    try:
+        torch._int_mm(torch.ones(32, 32, dtype=torch.uint8), torch.ones(32, 32, dtype=torch.int8))
+    except RuntimeError:  # As in torch 2.11.
+        return False
+    return True
+
+
 def integer_product(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer in fp32, for a matrix of codes and int8 rows that sum to `totals`."""
-    if not has_vnni():  # `_int_mm` needs no packing, but it is a plain loop there.
+    # `_int_mm` needs no packing, but it is a plain loop without VNNI.
+    if not (has_vnni() and _int_mm_takes_uint8()):
         packed, zeros = torch.ops.onednn.qlinear_prepack(integers, list(codes.values.shape)), totals.long() * 0
         return torch.ops.onednn.qlinear_pointwise(*codes, packed, scale, zeros, bias, *_UNQUANTIZED)
     sums, bias = torch._int_mm(codes.values, integers.t()), torch.zeros_like(scale) if bias is None else bias.detach()

@@ -14,6 +14,14 @@ from qat.engine.structure import tensors_in
 from qat.errors import ConfigError
 
 
+def looks_untrained(model: nn.Module) -> bool:
+    """Training moves a norm's gains off 1, and some weights past the bound that torch draws them within."""
+    weights = [w for module in model.modules() if isinstance(w := getattr(module, "weight", None), nn.Parameter)]
+    if gains := [weight for weight in weights if weight.dim() == 1]:
+        return all(bool((gain == 1).all()) for gain in gains)
+    return bool(weights) and all(bool(weight.abs().max() <= weight[0].numel() ** -0.5) for weight in weights)
+
+
 class Teacher:
     """A frozen float copy of a prepared model, as that is now."""
 

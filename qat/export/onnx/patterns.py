@@ -10,6 +10,7 @@ _MOVING = {
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile", "Slice"),
     *("Gather", "Split", "MaxPool", "DepthToSpace", "SpaceToDepth", "Resize", "Pad", "Relu"),
 }
+_GEMM_ACTIVATIONS = {"Relu", "LeakyRelu", "Elu", "Selu", "Sigmoid", "HardSigmoid", "Tanh", "Softplus", "Softsign"}
 #: Says of a weight whether its layer is meant to run on an int8 kernel.
 INT8 = "qat_int8"
 
@@ -110,12 +111,22 @@ def shield(graph: ir.Graph) -> None:
     """Puts a one-input Sum where ONNX Runtime would otherwise compute something that was never trained.
 
     It quantizes the weight of any float layer between a dequantize and a quantize node, and it merges two
-    grids in a row into a third, which no longer fits the next layer's int32 bias.
+    grids in a row into a third, which no longer fits the next layer's int32 bias. And it would rather fuse an
+    activation into a float Gemm than run that Gemm in int8.
     """
     for node in list(graph):
         arriving = _quantizer(_upstream(node, also=("Clip",))[1])
-        if arriving is not None and (_is_float_layer(node) or _quantizer(node) not in (None, arriving)):
+        requantizes = arriving is not None and (_is_float_layer(node) or _quantizer(node) not in (None, arriving))
+        if requantizes or _would_fuse_in_float(node):
             node.replace_input_with(0, Builder(node)("Sum", node.inputs[0]))
+
+
+def _would_fuse_in_float(node: ir.Node) -> bool:
+    gemm = _source(node)
+    if node.op_type not in _GEMM_ACTIVATIONS or gemm is None or gemm.op_type != "Gemm" or _is_float_layer(gemm):
+        return False
+    # A ReLU in front of a quantizer just disappears into it.
+    return node.op_type != "Relu" or any(_quantizer(reader) is None for reader in node.outputs[0].consumers())
 
 
 def _is_float_layer(node: ir.Node) -> bool:

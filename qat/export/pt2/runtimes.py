@@ -42,9 +42,11 @@ class TorchModel(ExportedModel):
         self.module = fx.GraphModule(loaded, loaded.graph)
 
     def _require_shapes(self, tensors: Sequence[Tensor]) -> None:
-        """The graph has its fixed sizes built in, and might compute something wrong with others."""
+        """The graph has its fixed and its equal sizes built in, and might compute something wrong with others."""
+        named: dict[str, int] = {}
         for x, (name, shape) in zip(tensors, self.shapes.items(), strict=True):
-            if x.dim() != len(shape) or any(n != m and isinstance(m, int) for n, m in zip(x.shape, shape, strict=True)):
+            sizes = [m if isinstance(m, int) else named.setdefault(m, n) for n, m in zip(x.shape, shape, strict=False)]
+            if x.dim() != len(shape) or list(x.shape) != sizes:
                 raise ValueError(f"{name} has the shape {list(x.shape)}")
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,5 +1,6 @@
 """Turns a captured model into a `.pt2` file."""
 
+import inspect
 import io
 from pathlib import Path
 from typing import Any
@@ -25,13 +26,18 @@ def _plain(value: Any) -> Any:
 
 
 class _Structured(nn.Module):
-    def __init__(self, flat: nn.Module, output: Any) -> None:
+    def __init__(self, flat: nn.Module, names: list[str], output: Any) -> None:
         super().__init__()
         self.flat = flat
-        self.fill = lambda tensors: map_tensors(lambda _: next(tensors), output)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fill(iter(self.flat(*tensors_in((args, kwargs)))))
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            results = iter(self.flat(*tensors_in((args, kwargs))))
+            return map_tensors(lambda _: next(results), output)
+
+        # Releases of torch differ in how they match free sizes to variadic arguments.
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        self.forward = forward
 
 
 def _drop_dead_code(module: fx.GraphModule) -> None:
@@ -62,7 +68,9 @@ class Writer:
         for index, tensor in enumerate(tensors_in((args, kwargs))):
             free[tensor] = {axis: torch.export.Dim.AUTO for which, axis in captured.free if which == index}
         with exporting():
-            module = _Structured(lowering, _plain(captured.output)).eval()
+            module = _Structured(
+                lowering, [*(f"input_{i}" for i in range(len(args))), *kwargs], _plain(captured.output)
+            ).eval()
             program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
             _drop_dead_code(program.graph_module)
             # These would carry training data and source paths, and the guards are code that loading would run.
