@@ -18,6 +18,7 @@ from qat.cli.ranks import free_port
 QAT = Path(sys.executable).with_name("qat")
 LAUNCH = Path(__file__).parents[1] / "launch.sh"
 SHORT = ["trainer=cpu", "trainer.max_epochs=2", "trainer.limit_train_batches=3", "model.width=8"]
+SHORT += ["schedule.calibration_steps=2", "export.runtimes=onnxruntime"]
 
 
 def start(*command, **env):

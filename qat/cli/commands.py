@@ -1,9 +1,13 @@
 """Checks a job's config and runs its command. Each command imports what it needs, as that takes seconds."""
 
+import functools
+import gc
+import importlib
 import logging
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from qat.cli import ranks
@@ -29,6 +33,18 @@ _ONLY_FOR = {
 }
 
 
+@functools.cache
+def _imported(command: str) -> Callable[..., None]:
+    """torch and Lightning make millions of lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        module = importlib.import_module(f"qat.cli.{command if command in ('train', 'analyze') else 'trained'}")
+    finally:
+        gc.freeze()
+        gc.enable()
+    return getattr(module, command)
+
+
 def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -> None:
     config = validated(values)
     for key, commands in _ONLY_FOR.items():
@@ -38,19 +54,11 @@ def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     logging.getLogger("torch.utils.cpp_extension").disabled = True
-    if command == "analyze":
-        from qat.cli.analyze import analyze
-
-        return analyze(config)
+    run = _imported(command)
     if command != "train":
-        from qat.cli import trained
-
-        return getattr(trained, command)(config)
-
-    from qat.cli.train import train
-
+        return run(config)
     try:
-        train(config, values, import_paths)
+        run(config, values, import_paths)
     except QatError:
         if (cluster := ranks.cluster()) is not None and cluster.rank > 0:
             time.sleep(ranks.GRACE_SECONDS + 2)  # Rank 0 most likely says the same, and we are stopped first.

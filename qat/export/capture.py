@@ -56,7 +56,7 @@ class Captured:
 
     @property
     def metadata(self) -> str:
-        return metadata(self.signature, self.shapes, self.target)
+        return metadata(self.signature, self.shapes, self.target, bool(self.frozen.recurrences))
 
     def quantizers(self) -> set[int]:
         graphs = (each.graph for each in self.program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))

@@ -21,9 +21,9 @@ Kernels = dict[str, dict[str, int]]
 Shapes = dict[str, list[int | str]]
 
 
-def metadata(signature: Signature, shapes: Shapes, target: str) -> str:
+def metadata(signature: Signature, shapes: Shapes, target: str, recurrent: bool) -> str:
     stored = {"format_version": FORMAT_VERSION, "signature": asdict(signature), "shapes": shapes, "target": target}
-    return json.dumps(stored)
+    return json.dumps({**stored, "recurrent": recurrent})
 
 
 class ExportedModel:
@@ -43,6 +43,8 @@ class ExportedModel:
         self.path, self.signature = path, Signature(**document["signature"])
         self.shapes: Shapes = document["shapes"]
         self.target: str = document["target"]
+        #: A runtime checks most sizes itself, but a loop would broadcast a state of another batch size.
+        self.checks_sizes: bool = document["recurrent"]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the file's inputs to its outputs, both in order."""
@@ -55,9 +57,18 @@ class ExportedModel:
     def inputs(self, example: Example) -> list[Tensor]:
         return [x.detach().cpu().float() if x.is_floating_point() else x.cpu() for x in self.signature.feeds(example)]
 
+    def _require_sizes(self, tensors: Sequence[Tensor]) -> None:
+        named: dict[str, int] = {}
+        for x, (name, shape) in zip(tensors, self.shapes.items(), strict=True):
+            sizes = [m if isinstance(m, int) else named.setdefault(m, n) for n, m in zip(x.shape, shape, strict=False)]
+            if x.dim() != len(shape) or list(x.shape) != sizes:
+                raise ValueError(f"{name} has the shape {list(x.shape)}")
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors = self.inputs(Example(args, kwargs))
         try:
+            if self.checks_sizes:
+                self._require_sizes(tensors)
             outputs = self.run(tensors)
         except QatError:
             raise

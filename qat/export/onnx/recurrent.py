@@ -194,10 +194,7 @@ def lower_recurrence(lowering: Any, build: Builder, frozen: FrozenRecurrence) ->
     x, state, lengths = inputs[0], inputs[1 : 1 + len(call.state)], (*inputs, None)[1 + len(call.state)]
     if call.is_cell:
         return _Sweep(lowering, frozen, 0, None).once(build, x, state)
-    # The loop would broadcast a state of another batch size. This changes nothing, or else it fails.
-    kept = build.indices([0])
-    shape = build("Concat", kept, build("Shape", x, start=1, end=2), kept, axis=0)
-    state, finals = [build("Reshape", each, shape) for each in state], []
+    finals = []
     for layer in call.layers():
         outputs = []
         for index in layer:

@@ -38,19 +38,11 @@ class TorchModel(ExportedModel):
         except Exception as error:
             raise ExportError(f"torch {self.version} cannot load {path} ({first_line(error)}).") from error
         super().__init__(path, extra[METADATA_KEY])
+        self.checks_sizes = True  # The graph has its fixed and its equal sizes built in.
         loaded.graph.set_codegen(fx.graph.CodeGen())  # Flat inputs and outputs.
         self.module = fx.GraphModule(loaded, loaded.graph)
 
-    def _require_shapes(self, tensors: Sequence[Tensor]) -> None:
-        """The graph has its fixed and its equal sizes built in, and might compute something wrong with others."""
-        named: dict[str, int] = {}
-        for x, (name, shape) in zip(tensors, self.shapes.items(), strict=True):
-            sizes = [m if isinstance(m, int) else named.setdefault(m, n) for n, m in zip(x.shape, shape, strict=False)]
-            if x.dim() != len(shape) or list(x.shape) != sizes:
-                raise ValueError(f"{name} has the shape {list(x.shape)}")
-
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._require_shapes(tensors)
         with torch.no_grad():
             return self.module(*(x.clone() for x in tensors))
 
@@ -82,7 +74,6 @@ class InductorModel(TorchModel):
         self.targets += [node.target for node in graph.nodes]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        self._require_shapes(tensors)
         # Freezing makes the weights constants, which the lowering needs. Dynamo reads the setting too.
         with torch.no_grad(), torch._inductor.config.patch(freezing=True):
             return self.compiled(*(x.clone() for x in tensors))
