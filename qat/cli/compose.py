@@ -53,7 +53,8 @@ def _job(command: str, import_paths: list[str], choices: list[str], config: Dict
 
 
 def run_with_hydra(command: str, overrides: list[str], config_dirs: list[str], sweeps: bool, show: bool) -> None:
-    groups, flags, import_paths = set(builtin_choices()), [], [str(Path.cwd())]
+    groups, import_paths = set(builtin_choices()), [str(Path.cwd())]
+    flags: list[str] = []
     try:
         _register(resources.files("qat.recipes"))
         for config_dir in config_dirs:
