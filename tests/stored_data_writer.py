@@ -1,0 +1,107 @@
+"""Writes the files of tests/stored/version_N into the current folder. Run it with that version's release.
+
+The tests import its models and images. The files were written once, and are never written again.
+"""
+
+import shutil
+from pathlib import Path
+
+import lightning as L
+import numpy
+import torch
+import yaml
+from PIL import Image
+from torch import nn
+
+import qat
+from qat.cli.main import main
+
+
+class Tagger(nn.Module):
+    """An embedding, attention and a recurrent layer: the parts that the recipes' CNN lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.mix = nn.Embedding(20, 8), nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+        self.rnn, self.head = nn.LSTM(8, 8, batch_first=True), nn.Linear(8, 3)
+
+    def forward(self, ids):
+        return self.head(self.rnn(self.mix(self.words(ids)))[0])
+
+
+class Regressor(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 2))
+        self.example_input_array = torch.ones(1, 6)
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        return (self(batch) - batch[:, :2]).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+def regressor_callbacks():
+    training = qat.QuantizationAwareTraining(qat.QConfig.static(weight_bits=4), quantize_at=1, distill=True)
+    return [training, qat.Resumable(3), qat.Int8Export("regressor")]
+
+
+def regressor_data():
+    return torch.utils.data.DataLoader(torch.linspace(-9, 9, 32 * 6).view(32, 6).sin(), 8, shuffle=True)
+
+
+def write_images(root="images"):
+    for index in range(24):
+        name = ("dark", "light")[index % 2]
+        pixels = (numpy.arange(300) * (index + 7) % 90 + 150 * (index % 2)).astype(numpy.uint8)
+        Path(root, name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.reshape(10, 10, 3)).save(Path(root, name, f"{index}.png"))
+
+
+def without_paths(value):
+    """Runs record their own folder."""
+    if isinstance(value, str):
+        return value.replace(str(Path.cwd()), "/elsewhere")
+    if type(value) is dict:
+        return {without_paths(key): without_paths(item) for key, item in value.items()}
+    return [without_paths(item) for item in value] if type(value) is list else value
+
+
+def write_all():
+    torch.manual_seed(0)
+    ids, expected = torch.randint(20, (4, 5)), {}
+    tagger = qat.calibrate(qat.prepare(Tagger(), None, ids), [ids]).eval()
+    torch.save(tagger.state_dict(), "tagger.pt")
+    qat.export(tagger, "tagger.onnx", ids)
+    qat.export(tagger, "tagger.pt2", ids, runtimes="torch")
+    expected["tagger"] = ids, tagger(ids).detach()
+
+    fitting = L.Trainer(max_epochs=3, callbacks=regressor_callbacks(), logger=False, enable_checkpointing=False)
+    fitting.fit(regressor := Regressor(), regressor_data())
+    fitting.save_checkpoint("regressor.ckpt")
+    expected["regressor"] = (x := regressor_data().dataset[:4].clone()), regressor.eval()(x).detach()
+    Path("regressor/model.onnx").rename("regressor.onnx")
+
+    write_images()
+    run = ["recipe=image_folder", "model=small_resnet", "model.width=4", "model.depth=1", "data.root=images"]
+    run += ["data.image_size=8", "data.batch_size=4", "data.num_workers=0", "optimizer.lr=0.02", "logger=csv"]
+    main(["train", *run, "trainer.max_epochs=4", "logger.name=\\${text}", "run_dir=run"])
+    expected["run"] = (x := torch.randn(4, 3, 8, 8)), qat.load("run/export/model.onnx")(x)
+    torch.save(expected, "expected.pt")
+
+    for path in Path().glob("**/*.ckpt"):
+        torch.save(without_paths(torch.load(path)), path)
+    config = Path("run/config.yaml")
+    config.write_text(yaml.safe_dump(without_paths(yaml.safe_load(config.read_text())), sort_keys=False))
+    for folder in ("images", "regressor", "run/logs"):
+        shutil.rmtree(folder)
+    for path in (*Path().glob("run/.*lock"), Path("run/export/report.html")):
+        path.unlink()
+
+
+if __name__ == "__main__":
+    write_all()
