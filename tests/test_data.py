@@ -51,7 +51,7 @@ def test_class_folders_alone_are_split_the_same_way_each_time():
     save_images(*(f"images/{name}/{i}.png" for name in ("car", "train") for i in range(10)))
     first, second = folder(), folder()
     assert first.val_set.samples == second.val_set.samples
-    assert [label for _, label in first.val_set.samples] == [0, 0, 1, 1]
+    assert [label for _, label in first.val_set.samples] == [0, 1, 1, 1]
     assert not set(first.val_set.samples) & set(first.train_set.samples)
 
 

@@ -1,7 +1,9 @@
 """Two small grayscale data sets that fit in memory: scikit-learn's digits, and Fashion-MNIST."""
 
 import gzip
-import struct
+import tempfile
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,17 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from qat.errors import DataError, first_line
-from qat.tasks.data import SplitData, held_out
+from qat.tasks.data import SplitData
+from qat.tasks.splits import held_out
 
 
 class Digits(SplitData):
-    """1,797 handwritten digits of 8 x 8 pixels, from the UCI repository by way of scikit-learn."""
+    """1,797 handwritten digits of 8 x 8 pixels, from the UCI repository by way of scikit-learn.
+
+    Args:
+        batch_size: Images per batch, on each device.
+        num_workers: Processes that load batches.
+    """
 
     in_channels = 1
 
@@ -28,7 +36,7 @@ class Digits(SplitData):
         digits = load_digits()
         images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
         labels = torch.tensor(digits.target)
-        self.classes = [str(name) for name in digits.target_names]
+        self.label_classes([str(name) for name in digits.target_names], "scikit-learn's digits")
         self.train_set, self.val_set = (TensorDataset(images[i], labels[i]) for i in held_out(labels.tolist(), 0.25))
 
     def preprocessing(self) -> dict[str, Any]:
@@ -52,19 +60,30 @@ class _Grayscale(Dataset[tuple[Tensor, Tensor]]):
         return image[None] / 255, self.labels[index]
 
 
-def _read_idx(path: Path) -> Tensor:
+def _read_idx(path: Path, reader: Callable[[str], Tensor]) -> Tensor:
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        shape = struct.unpack_from(f">{content[3]}I", content, 4)
-        return torch.frombuffer(bytearray(content), dtype=torch.uint8, offset=4 + 4 * len(shape)).view(shape)
-    except (OSError, EOFError, IndexError, RuntimeError, ValueError, struct.error) as error:
+        if path.suffix != ".gz":
+            return reader(str(path))
+        # torchvision reads only unpacked files, and the data's folder may be read-only.
+        with tempfile.TemporaryDirectory() as folder:
+            unpacked = Path(folder, path.stem)
+            unpacked.write_bytes(gzip.decompress(path.read_bytes()))
+            return reader(str(unpacked))
+    except (OSError, EOFError, zlib.error, AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise DataError(
             f"{path} is not a whole IDX file ({first_line(error)}). Delete it or fetch it again."
         ) from error
 
 
 class FashionMNIST(SplitData):
-    """Reads the four IDX files, gzipped or not, from `root`. If they are not there, torchvision downloads them."""
+    """70,000 pictures of clothes, of 28 x 28 pixels.
+
+    Args:
+        root: Holds the four IDX files, gzipped or not.
+        download: Whether torchvision may download them if they are not there.
+        batch_size: Images per batch, on each device.
+        num_workers: Processes that load batches.
+    """
 
     in_channels = 1
     _FILES = tuple(f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1"))
@@ -97,8 +116,11 @@ class FashionMNIST(SplitData):
             raise DataError(
                 f"{self.root} lacks some of {', '.join(self._FILES)}. Set data.root, or data.download=true."
             )
-        train_images, train_labels, val_images, val_labels = map(_read_idx, files)
-        self.classes = datasets.FashionMNIST.classes
+        train_images, val_images = (_read_idx(path, datasets.mnist.read_image_file) for path in files[::2])
+        train_labels, val_labels = (_read_idx(path, datasets.mnist.read_label_file) for path in files[1::2])
+        if (len(train_images), len(val_images)) != (len(train_labels), len(val_labels)):
+            raise DataError(f"The IDX files in {self.root} do not hold one label per image. Fetch them again.")
+        self.label_classes(datasets.FashionMNIST.classes, self.root)
         self.train_set = _Grayscale(train_images, train_labels, augment=True)
         self.val_set = _Grayscale(val_images, val_labels, augment=False)
 

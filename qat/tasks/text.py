@@ -1,34 +1,48 @@
 """Labelled texts from the user's files, tokenized for a Hugging Face model."""
 
-import math
-import re
+import functools
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qat.errors import ConfigError, DataError, first_line, nearest
-from qat.tasks.data import SplitData, held_out
-from qat.tasks.models import optional_library
-from qat.tasks.tables import Column, Row, read_columns
+from qat.errors import ConfigError, DataError, nearest, require_one_of
+from qat.tasks.data import SplitData
+from qat.tasks.huggingface import load_tokenizer
+from qat.tasks.readers import labels
+from qat.tasks.readers.names import folded
+from qat.tasks.readers.tables import Column, Row, read_columns
+
+DEFAULT_MAX_LENGTH = 128
+
+#: (label, one text or a pair)
+Sample = tuple[int, list[str]]
 
 
-def _class_name(label: str) -> str:
-    """`Positive` is `positive`, and a spreadsheet's `1.0`, `1,0` or `1.00E+00` is `1`. NaN is no label."""
-    try:
-        number = float(label.replace(",", "."))
-    except ValueError:
-        return label.casefold()
-    return "" if not math.isfinite(number) else str(int(number)) if number.is_integer() else str(number)
-
-
-def _in_order(name: str) -> tuple[int, str]:
-    return (int(name), "") if re.fullmatch(r"-?\d+", name) else (0, name)
+def _tokenized(tokenizer: Any, max_length: int, samples: list[Sample]) -> dict[str, torch.Tensor]:
+    columns = map(list, zip(*(texts for _, texts in samples), strict=True))
+    tokens = tokenizer(*columns, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
+    return {**tokens, "labels": torch.tensor([label for label, _ in samples])}
 
 
 class TextFiles(SplitData):
-    """Without `val`, `val_share` of the training rows is held out."""
+    """Labelled texts in CSV, TSV or JSON Lines.
+
+    Args:
+        train: The training file.
+        tokenizer: A model on the Hugging Face Hub, or a folder.
+        val: The validation file. Without it, some training rows are held out.
+        text_column: A header's name, or a position from 0 in a file with no header.
+        label_column: The same, for the label.
+        pair_column: The same, for the second text of a pair.
+        encoding: The files' encoding.
+        max_length: Longer texts are cut to this many tokens.
+        val_share: The share to hold out without `val`. It is 0.1 unless set.
+        batch_size: Texts per batch, on each device.
+        num_workers: Processes that load batches.
+        padding_side: `left` or `right`. Unless set it is `right`, where padding shifts no token's position.
+    """
 
     def __init__(
         self,
@@ -39,80 +53,115 @@ class TextFiles(SplitData):
         label_column: Column = "label",
         pair_column: Column | None = None,
         encoding: str = "utf-8-sig",
-        max_length: int = 128,
-        val_share: float = 0.1,
+        max_length: int = DEFAULT_MAX_LENGTH,
+        val_share: float | None = None,
         batch_size: int = 32,
         num_workers: int = 0,
+        padding_side: str | None = None,
     ) -> None:
-        super().__init__(batch_size, num_workers)
+        super().__init__(batch_size, num_workers, val_share)
         self.columns = [label_column, text_column, *([] if pair_column is None else [pair_column])]
-        if len({type(column) for column in self.columns}) > 1 or len(set(self.columns)) < len(self.columns):
+        distinct = {folded(str(column)) for column in self.columns}
+        if len({type(column) for column in self.columns}) > 1 or len(distinct) < len(self.columns):
             raise ConfigError(f"The data's columns, {self.columns}, must differ, and be all names or all numbers.")
+        if any(isinstance(column, int) and column < 0 for column in self.columns):
+            raise ConfigError(f"The data's columns, {self.columns}, cannot be negative. They count from 0.")
         if max_length < 4:
             raise ConfigError(f"data.max_length={max_length} is not allowed. Use 4 or more.")
-        self.train, self.val = Path(train).expanduser(), Path(val).expanduser() if val else None
-        self.tokenizer_name, self.max_length = tokenizer, max_length
-        self.encoding, self.val_share = encoding, val_share
+        if padding_side is not None:
+            require_one_of("data.padding_side", padding_side, ("left", "right"))
+        self.train = Path(train).expanduser()
+        self.val = Path(val).expanduser() if val else None
+        self.tokenizer_name = tokenizer
+        self.max_length = max_length
+        self.encoding = encoding
+        self._padding_side = padding_side
+
+    @property
+    def padding_side(self) -> str | None:
+        """None leaves it to the tokenizer, as the first release did."""
+        return self._padding_side or (None if self.first_release else "right")
+
+    def _key(self, label: str) -> str:
+        return labels.first_release_key(label) if self.first_release else labels.label_key(label)
 
     def _rows(self, path: Path) -> list[Row]:
-        cells = read_columns(path, self.columns, self.encoding)
-        rows = [(line, [_class_name(label), *texts]) for line, (label, *texts) in cells]
-        header = [str(column).casefold() for column in self.columns]
+        rows = read_columns(path, self.columns, self.encoding)
+        header = [folded(str(column)) for column in self.columns]
         for line, (label, *texts) in rows:
-            if not label or not any(texts):
-                lacking = "text" if label else "label"
+            if not self._key(label) or not any(texts):
+                lacking = "text" if self._key(label) else "label"
                 raise DataError(f"{path}: line {line} has no {lacking}. Fill it in, or remove the row.")
-            if label == header[0] and texts[0].casefold() == header[1]:
+            if folded(label) == header[0] and folded(texts[0]) == header[1] and isinstance(self.columns[0], str):
                 raise DataError(f"{path}: line {line} repeats the header. Remove it.")
+            if not self.first_release and (error := next(filter(labels.is_error_value, (label, *texts)), None)):
+                raise DataError(f"{path}: line {line} has the spreadsheet error {error}. Mend it, or remove the row.")
         line, (label, *_) = rows[0]
-        counts = Counter(cells[0] for _, cells in rows)
-        if isinstance(self.columns[0], int) and counts[label] == 1 and len(rows) > 2 * len(counts) and label.isalpha():
+        counts = Counter(self._key(cells[0]) for _, cells in rows)
+        is_lone_word = label.isalpha() and counts[self._key(label)] == 1
+        if isinstance(self.columns[0], int) and is_lone_word and len(rows) > 2 * len(counts):
             raise DataError(
                 f"{path}: line {line} looks like a header, as no other row has the label {label!r}. Name the columns."
             )
         return rows
 
-    def _samples(self, path: Path, rows: list[Row]) -> list[tuple[int, list[str]]]:
-        labels = {name: index for index, name in enumerate(self.classes)}
+    def _class_names(self, path: Path, rows: list[Row]) -> list[str]:
+        if self.first_release:
+            return sorted({self._key(cells[0]) for _, cells in rows}, key=labels.class_order)
+        try:
+            names = labels.class_names((line, cells[0]) for line, cells in rows)
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from None
+        stored = {self._key(name): name for name in self.stored_classes}
+        return sorted((stored.get(key, name) for key, name in names.items()), key=labels.class_order)
+
+    def _samples(self, path: Path, rows: list[Row]) -> list[Sample]:
+        known = {self._key(name): index for index, name in enumerate(self.classes)}
         for line, (label, *_) in rows:
-            if label not in labels:
+            if self._key(label) not in known:
                 raise DataError(
-                    f"{path}: line {line} has the label {label!r}, which training lacks. {nearest(label, labels)}"
+                    f"{path}: line {line} has the label {label!r}, which training lacks. {nearest(label, self.classes)}"
                 )
-        return [(labels[label], texts) for _, (label, *texts) in rows]
+        return [(known[self._key(label)], texts) for _, (label, *texts) in rows]
 
     def read(self) -> None:
+        """Reads the files, which needs no tokenizer."""
         rows = self._rows(self.train)
-        self.classes = sorted({cells[0] for _, cells in rows}, key=_in_order)
-        if len(self.classes) < 2 or len(self.classes) > max(len(rows) / 2, 2):
+        found = self._class_names(self.train, rows)
+        if not self.stored_classes and not 2 <= len(found) <= max(len(rows) / 2, 2):
             raise DataError(
-                f"{self.train} has {len(self.classes)} different labels in {len(rows)} rows. Check data.label_column."
+                f"{self.train} has {len(found)} different labels in {len(rows)} rows. Check data.label_column."
             )
+        self.label_classes(found, self.train)
         samples = self._samples(self.train, rows)
-        if self.val is not None:
-            self.train_set, self.val_set = samples, self._samples(self.val, self._rows(self.val))
+        if self.val is None:
+            # By the text alone, so that copies of it stay on one side, and a corrected label does not move it.
+            identities = ["\t".join(texts) for _, texts in samples]
+            self.train_set, self.val_set = self.hold_out(samples, [label for label, _ in samples], identities)
         else:
-            parts = held_out([label for label, _ in samples], self.val_share)
-            self.train_set, self.val_set = ([samples[index] for index in part] for part in parts)
+            self.refuse_unused("val_share", self.val_share, f"{self.val} is the validation set")
+            self.val_set = self._samples(self.val, self._rows(self.val))
+            self.train_set = samples
+
+    def _check_max_length(self) -> None:
+        texts = len(self.columns) - 1
+        least = self.tokenizer.num_special_tokens_to_add(pair=texts == 2) + texts
+        if self.max_length < least:
+            raise ConfigError(f"data.max_length={self.max_length} leaves no room for the text. Use {least} or more.")
+        if self.max_length > (most := self.tokenizer.model_max_length):
+            raise ConfigError(f"data.max_length={self.max_length} is more than the model takes. Use {most} or less.")
 
     def load(self) -> None:
         self.read()
-        try:
-            library = optional_library("transformers")
-            self.tokenizer = library.AutoTokenizer.from_pretrained(self.tokenizer_name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise DataError(
-                f"The tokenizer {self.tokenizer_name!r} could not be loaded ({first_line(error)})."
-            ) from error
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-
-    def collate(self, samples: list[tuple[int, list[str]]]) -> dict[str, torch.Tensor]:
-        columns = map(list, zip(*(texts for _, texts in samples), strict=True))
-        tokens = self.tokenizer(
-            *columns, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"
-        )
-        return {**tokens, "labels": torch.tensor([label for label, _ in samples])}
+        self.tokenizer = load_tokenizer(self.tokenizer_name)
+        self.tokenizer.padding_side = self.padding_side or self.tokenizer.padding_side
+        if not self.first_release:
+            self._check_max_length()
+        self.collate = functools.partial(_tokenized, self.tokenizer, self.max_length)
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"tokenizer": self.tokenizer_name, "max_length": self.max_length}
+        return {
+            "tokenizer": self.tokenizer_name,
+            "max_length": self.max_length,
+            "padding_side": self.padding_side or "the tokenizer's",
+        }

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qat.errors import DataError, nearest
+from qat.tasks.readers.names import folded
 
 #: A header's name, or a position from 0 in a file with no header.
 Column = str | int
@@ -19,11 +20,12 @@ _SEPARATORS = "\t,;|"
 #: A header is looked for in this many rows, so that titles may stand above it.
 _HEADER_ROWS = 50
 _LONGEST_CELL = 10_000_000
-_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_TSV_CELL = re.compile(r'\t("(?:[^"]|"")*+"(?=\t|$)|[^\t]*)')
 
 
 def _key(name: object) -> str:
-    return str(name).strip().casefold()
+    return folded(" ".join(str(name).split()))
 
 
 def _parsed(text: str, separator: str, strict: bool) -> Iterator[Row]:
@@ -34,15 +36,36 @@ def _parsed(text: str, separator: str, strict: bool) -> Iterator[Row]:
         raise DataError(f"line {reader.line_num} cannot be read ({error}). Check its quotation marks.") from None
 
 
-def _unquoted_rows(text: str) -> list[Row]:
-    """Most TSV files quote nothing, so a text may well begin with a quotation mark."""
+def _tsv_cells(line: str, width: int) -> list[str]:
+    """Most TSV files quote nothing, so a quotation mark counts only if it encloses a whole cell."""
+    cells = line.split("\t")
+    # The added tab stands for the start of the line, so that an empty first cell is found too.
+    if len(cells) > width and len(joined := _TSV_CELL.findall("\t" + line)) >= width:
+        cells = joined
+    return [match[1].replace('""', '"') if (match := _QUOTED.fullmatch(cell)) else cell for cell in cells]
 
-    def unquoted(cell: str) -> str:
-        match = _QUOTED.fullmatch(cell)
-        return match[1].replace('""', '"') if match else cell
 
-    lines = enumerate(text.split("\n"), 1)
-    return [(number, [unquoted(cell) for cell in line.split("\t")]) for number, line in lines if line.strip()]
+def _tsv_lines(text: str, width: int) -> Iterator[Row]:
+    return ((number, _tsv_cells(line, width)) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def _tsv_rows(text: str, header: int, width: int, label_position: int) -> list[Row]:
+    """A row is a line, unless quoted cells span lines."""
+    lines = [row for row in _tsv_lines(text, width) if row[0] > header]
+    lines_are_whole = all(len(cells) >= width for _, cells in lines)
+    try:
+        quoted = [row for row in _parsed(text, "\t", strict=True) if row[0] > header]
+    except DataError:
+        if lines_are_whole:
+            return lines
+        raise
+    if not lines_are_whole:
+        return quoted
+    if len(quoted) >= len(lines) or any(len(cells) < width for _, cells in quoted):
+        return lines
+    # One line opens a quote and a later one closes it. If they are one cell, its pieces are no known labels.
+    labels = {cells[label_position].strip() for _, cells in quoted}
+    return lines if all(cells[label_position].strip() in labels for _, cells in lines) else quoted
 
 
 def _layout(text: str, columns: Sequence[Column]) -> tuple[str, int, list[int], int]:
@@ -52,8 +75,8 @@ def _layout(text: str, columns: Sequence[Column]) -> tuple[str, int, list[int], 
         raise DataError("it is empty.")
     if all(isinstance(column, int) for column in columns):
         positions = [int(column) for column in columns]
-        heads["\t"] = _unquoted_rows(text)[:_HEADER_ROWS]
-        for separator, rows in heads.items():
+        tsv_lines = list(itertools.islice(_tsv_lines(text, max(positions) + 1), _HEADER_ROWS))
+        for separator, rows in [("\t", tsv_lines), *heads.items()]:
             widths = [len(cells) for _, cells in rows if len(cells) > max(positions)]
             if len(widths) > 0.9 * len(rows):
                 return separator, 0, positions, min(widths)
@@ -77,8 +100,9 @@ def _layout(text: str, columns: Sequence[Column]) -> tuple[str, int, list[int], 
 def _delimited(text: str, columns: Sequence[Column]) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
     separator, header, positions, width = _layout(text, columns)
-    rows = [row for row in _unquoted_rows(text) if row[0] > header] if separator == "\t" else []
-    if not rows or any(len(cells) < width for _, cells in rows):
+    if separator == "\t":
+        rows = _tsv_rows(text, header, width, positions[0])
+    else:
         rows = [row for row in _parsed(text, separator, strict=True) if row[0] > header]
     for line, cells in rows:
         if len(cells) <= max(positions) or any(map(str.strip, cells[width:])):
@@ -93,10 +117,14 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
         if not source.strip():
             continue
         try:
-            record = {_key(name): value for name, value in json.loads(source).items()}
+            # As floats, the labels 1.1 and 1.10 would be one.
+            fields = json.loads(source, parse_float=str).items()
         except (ValueError, AttributeError, RecursionError):
             raise DataError(f"line {line} is not a JSON object. JSON Lines has one whole object per line.") from None
+        record = {_key(name): value for name, value in fields}
         for column in columns:
+            if len(record) < len(fields) and sum(_key(name) == _key(column) for name, _ in fields) > 1:
+                raise DataError(f"line {line} has two fields called {column!r}. Rename one.")
             if _key(column) not in record:
                 raise DataError(f"line {line} has no {column!r}. {nearest(_key(column), record)}")
             if isinstance(record[_key(column)], list | dict):
@@ -105,9 +133,15 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
 
 
 def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-sig") -> list[Row]:
-    """The file's rows, cut down to `columns`, with each run of white space as one space."""
+    """The file's rows, cut down to `columns`, with each run of white space as one space.
+
+    Args:
+        path: A JSON Lines file if its name says so, or else a table with tabs, commas, semicolons or bars.
+        columns: The columns to read, with the labels' first.
+        encoding: The file's encoding.
+    """
     try:
-        text = path.read_text(encoding)
+        text = path.read_text(encoding).removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise DataError(f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding.") from None
     except OSError as error:

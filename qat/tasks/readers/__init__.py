@@ -1,0 +1,1 @@
+"""Turns the user's folders, tables and image files into plain values."""
