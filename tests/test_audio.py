@@ -73,3 +73,48 @@ def test_the_recipe_with_a_part_set_on_the_command_line(capsys):
     main(["plan", "run_dir=a"])
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "reverse cell_state" in line)
     assert "16 bit" in line
+
+
+@pytest.mark.parametrize("samples", [[0] * 800, [300] * 800, [0, 1, -1, 0, 1] * 160])
+def test_silence_has_the_quietest_features(samples):
+    tone("d/a_1.wav", 440)
+    soundfile.write("d/b_1.wav", numpy.array(samples, "int16"), 8000)
+    assert loaded("d", val_pattern="b_").val_set[0][0].unique().tolist() == [-1]
+
+
+def test_names_with_composed_and_decomposed_accents_are_one_class():
+    for name in ("été_1", "e\u0301te\u0301_2", "hiver_1"):
+        tone(f"d/{name}.wav", 440)
+    data = loaded("d", val_pattern="été_2")
+    assert (data.classes, [label for _, label in data.val_set.samples]) == (["hiver", "été"], [1])
+
+
+def test_no_recording_is_dropped_in_silence():
+    tone("d/training_set/a_1.wav", 440)
+    tone("d/training_set/b_1.au", 440)
+    tone("d/test_set/b_2.caf", 440)
+    assert [label for _, label in loaded("d").val_set] == [1]
+    Path("d/training_set/a_memo.m4a").touch()
+    with pytest.raises(qat.QatError, match=r"a_memo\.m4a.*Convert them to WAV"):
+        loaded("d")
+
+
+@pytest.mark.parametrize("setting", [{"val_share": 0.1}, {"val_pattern": "1"}, {"label_pattern": "(.)"}])
+def test_a_setting_without_effect_is_refused_except_in_a_run_of_the_first_release(setting):
+    for name in ("train/a/1", "train/b/1", "val/a/1"):
+        tone(f"d/{name}.wav", 440)
+    with pytest.raises(qat.QatError, match=f"{next(iter(setting))} has no effect"):
+        loaded("d", **setting)
+    data = AudioFolder("d", **setting)
+    data.load_state_dict({"version": 1, "classes": None, "num_classes": 2})
+    data.setup("fit")
+    assert data.classes == ["a", "b"]
+
+
+def test_the_last_class_folder_left_is_still_a_class():
+    for i in range(20):
+        tone(f"d/b/a_{i}.wav", 440)
+    data = AudioFolder("d")
+    data.load_state_dict({"version": 2, "classes": ["a", "b"], "num_classes": 2, "pinned": {}})
+    data.setup("fit")
+    assert {label for _, label in data.val_set.samples} == {1}
