@@ -129,6 +129,8 @@ def test_variations_of_a_text_file_give_the_same_rows(name, content, options):
         ("a.csv", "", {}, "empty"),
         ("a.tsv", "text\tlabel\n" + TABS * 2, {"text_column": 0, "label_column": 1}, "looks like a header"),
         ("a.tsv", TABS, {"text_column": 1, "label_column": 0}, "Check data.label_column"),
+        ("a.jsonl", '{"text": "a", "label": Infinity}', {}, "line 1 has no label"),
+        ("a.jsonl", '{"text": "a", "label": 1, "Label": 2}', {}, "two fields called 'label'"),
         ("a.jsonl", '{"text": "a", "label": NaN}', {}, "line 1 has no label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text":', {}, "line 2 is not a JSON object"),
     ],
@@ -154,6 +156,7 @@ def labels_of(*labels, name="a.csv", state=None):
         (["01", "1", "001"], ["01", "1", "001"]),
         (["1e3", "1000", "1_000", "inf"], ["1e3", "1000", "1_000", "inf"]),
         (["9007199254740993", "9007199254740992"], ["9007199254740993", "9007199254740992"]),
+        (["\uff11", "1", "\u22121", "-1"], ["1", "1", "-1", "-1"]),
         (["+1", "1.00", "-1", "-1,0"], ["1", "1", "-1", "-1"]),
         (["café", "CAFE\u0301", "#1", "\u200b#1"], ["café", "café", "#1", "#1"]),
     ],
@@ -172,6 +175,11 @@ def test_a_spreadsheet_error_is_no_class(label):
 def test_labels_that_may_be_one_class_or_two_are_refused(labels):
     with pytest.raises(qat.QatError, match=r"line 3 has the label '1\.0+', and line 2 has '1'"):
         labels_of(*labels)
+
+
+def test_a_label_on_one_row_only_is_pointed_out():
+    with pytest.warns(UserWarning, match="only line 8 has the label '3'"):
+        texts("a.csv", CLEAN + "more,1\nless,0\nTotal,3\n")
 
 
 def test_json_numbers_keep_their_spelling():

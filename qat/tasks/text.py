@@ -1,6 +1,7 @@
 """Labelled texts from the user's files, tokenized for a Hugging Face model."""
 
 import functools
+import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -124,6 +125,18 @@ class TextFiles(SplitData):
                 )
         return [(known[self._key(label)], texts) for _, (label, *texts) in rows]
 
+    def _warn_of_lone_labels(self, rows: list[Row]) -> None:
+        """A typo or a row of totals would become a class."""
+        counts = Counter(self._key(cells[0]) for _, cells in rows)
+        lone = [(line, label) for line, (label, *_) in rows if counts[self._key(label)] == 1]
+        if lone and len(lone) < len(counts):
+            line, label = lone[0]
+            warnings.warn(
+                f"{self.train}: only line {line} has the label {label!r}, which becomes a class. If that is a mistake, "
+                f"mend or remove the row. Labels with only one row: {len(lone)}.",
+                stacklevel=1,
+            )
+
     def read(self) -> None:
         """Reads the files, which needs no tokenizer."""
         rows = self._rows(self.train)
@@ -133,6 +146,7 @@ class TextFiles(SplitData):
                 f"{self.train} has {len(found)} different labels in {len(rows)} rows. Check data.label_column."
             )
         self.label_classes(found, self.train)
+        self._warn_of_lone_labels(rows)
         samples = self._samples(self.train, rows)
         if self.val is None:
             # By the text alone, so that copies of it stay on one side, and a corrected label does not move it.

@@ -1,5 +1,6 @@
 """Lists the files of a data set by class, and names those that it has to leave out."""
 
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -96,8 +97,10 @@ class Listing:
         Args:
             folder: The folder to look in.
         """
-        files, others = [], []
-        for path, linked in _walk(folder, frozenset(parent.resolve() for parent in folder.parents)):
+        files: list[Path] = []
+        others: list[Path] = []
+        above = frozenset(parent.resolve() for parent in Path(os.path.abspath(folder)).parents)
+        for path, linked in _walk(folder, above):
             readable = path.suffix.lower() in self._suffixes and not (linked and self.first_release)
             (files if readable else others).append(path)
         if others:

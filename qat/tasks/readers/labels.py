@@ -8,6 +8,8 @@ from decimal import Decimal
 from qat.errors import DataError
 from qat.tasks.readers.names import folded
 
+#: Full-width letters and digits, which East Asian keyboards type, and the typographic minus.
+_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {0x2212: ord("-")}
 #: A number as a spreadsheet writes it. With a leading zero, as in `01`, it is a code.
 _NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]*)([.,][0-9]+)?(e[+-][0-9]{2})?")
 #: `1.000` is one in some countries, and a thousand in others.
@@ -30,6 +32,10 @@ def is_error_value(cell: str) -> bool:
     return _ERROR_VALUE.fullmatch(cell) is not None
 
 
+def _spelling(label: str) -> str:
+    return folded(label).translate(_TO_ASCII)
+
+
 def label_key(label: str) -> str:
     """What all spellings of one class have in common. It is empty for a missing label.
 
@@ -38,7 +44,7 @@ def label_key(label: str) -> str:
     Args:
         label: The cell.
     """
-    name = folded(label)
+    name = _spelling(label)
     if not _NUMBER.fullmatch(name):
         return "" if name == "nan" else name
     name = name.replace(",", ".")
@@ -69,7 +75,7 @@ def class_names(labels: Iterable[tuple[int, str]]) -> dict[str, str]:
     """
     spellings: dict[str, dict[str, int]] = {}
     for line, label in labels:
-        spellings.setdefault(label_key(label), {}).setdefault(folded(label), line)
+        spellings.setdefault(label_key(label), {}).setdefault(_spelling(label), line)
     # Among labels such as 1.1 and 1.2, which may number sections, 1.0 need not be another way to write 1.
     has_fractions = any("." in key and _NUMBER.fullmatch(key) for key in spellings)
     names = {}

@@ -117,8 +117,8 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
         if not source.strip():
             continue
         try:
-            # As floats, the labels 1.1 and 1.10 would be one.
-            fields = json.loads(source, parse_float=str).items()
+            # As floats, the labels 1.1 and 1.10 would be one. NaN and Infinity are missing values.
+            fields = json.loads(source, parse_float=str, parse_constant=lambda _: None).items()
         except (ValueError, AttributeError, RecursionError):
             raise DataError(f"line {line} is not a JSON object. JSON Lines has one whole object per line.") from None
         record = {_key(name): value for name, value in fields}
