@@ -1,11 +1,20 @@
 """Errors that a user can act on. The command line prints them without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class QatError(Exception):
     """Base of every error that names its cause and a remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        # A DataLoader rebuilds a worker's error from the text of its whole traceback, and keeps nothing else.
+        if message.startswith(f"Caught {type(self).__name__} in "):
+            message = message.rpartition(f"{type(self).__name__}: ")[2].strip()
+        super().__init__(message)
 
 
 class ConfigError(QatError, ValueError):
@@ -26,6 +35,19 @@ class CheckpointError(QatError, RuntimeError):
 
 class ExportError(QatError, RuntimeError):
     """The model cannot be exported, or the file failed its check."""
+
+
+class RankError(QatError, RuntimeError):
+    """Another rank failed in work that all ranks do together."""
+
+
+class ReportNote(UserWarning):
+    """One of the notes in an export's report."""
+
+
+def printable(text: str) -> str:
+    """Users' text for a terminal or a table, with control characters spelled out so that they act on nothing."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -45,6 +45,20 @@ class Wired(nn.Module):
         return self.function(self, *args, **kwargs)
 
 
+class Rotary(nn.Module):
+    """Builds its table at the first call, on that call's device, as rotary embeddings do."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = None, nn.Linear(8, 8)
+
+    def forward(self, x):
+        if self.table is None:
+            angles = torch.arange(8, device=x.device).type_as(x)[:, None] @ torch.ones(1, 4, device=x.device) * 0.1
+            self.table = torch.cat((angles, angles), 1).cos() * 3
+        return self.mix(self.mix(x) * self.mix(x) * self.table)
+
+
 class Lit(L.LightningModule):
     def __init__(self):
         super().__init__()

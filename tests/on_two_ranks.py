@@ -2,9 +2,11 @@
 
 import copy
 import os
+import pickle
 import sys
 import time
 import traceback
+from contextlib import ExitStack
 from datetime import timedelta
 from unittest import mock
 
@@ -17,10 +19,13 @@ from nets import Lit, Net, Wired, images, loader, ranges, snapshot, step, traine
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import qat
 from qat import QuantizationAwareTraining as Qat
 from qat.callbacks import export as export_callback
+from qat.cli.record import BestCheckpoint
+from qat.export import pipeline
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -116,15 +121,9 @@ def slow_then_failing_export():
         raise OSError("the disk is gone")
 
     group = dist.group.WORLD
-    with mock.patch.object(export_callback, "export_explained", fail), mock.patch.object(export_callback, "rehearse"):
-        fitting = trainer(
-            Qat(),
-            qat.Int8Export("failing"),
-            Impatient(group),
-            ModelCheckpoint("failing"),
-            devices=2,
-            strategy=DDPStrategy(),
-        )
+    with mock.patch.object(pipeline, "write_candidate", fail), mock.patch.object(export_callback, "rehearse"):
+        callbacks = Qat(), qat.Int8Export("failing"), Impatient(group), ModelCheckpoint("failing")
+        fitting = trainer(*callbacks, devices=2, strategy=DDPStrategy())
         try:
             fitting.fit(Lit(), loader())
         except (OSError, qat.QatError) as error:
@@ -179,6 +178,152 @@ def tensor_parallel():
         trainer(Qat(), devices=2, strategy=ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)).fit(
             Sharded(), loader()
         )
+    except qat.QatError as error:
+        return str(error)
+
+
+class Collecting(Counting):
+    """Its steps have collectives of their own, and one metric that only rank 0 logs."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step((batch[0] - self.all_gather(batch[0]).mean(), batch[1]), batch_idx)
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        if self.trainer.is_global_zero:
+            self.log("first_rank", 7.0, rank_zero_only=True)
+
+
+class CollectingSharded(Collecting):
+    configure_model = Sharded.configure_model
+
+
+def group_calls():
+    """For DDP and FSDP2: the calls that make or end a group, and the collectives, with a group bound to a device."""
+    c10d, results = dist.distributed_c10d, {}
+    world = dist.group.WORLD
+
+    class Binding(L.Callback):
+        """As Lightning binds NCCL's group, where `new_group` then splits it. Here, `new_group` would raise."""
+
+        def setup(self, *args, **kwargs):
+            world.bound_device_id = torch.device("cpu", 0)
+
+        def teardown(self, *args, **kwargs):
+            world.bound_device_id = None
+
+    def collectives():
+        entries = pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]
+        return [(each["record_id"], each["profiling_name"], each["input_sizes"]) for each in entries]
+
+    sharding = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=False)
+    for name, kind, strategy in (("ddp", Collecting, "ddp"), ("fsdp2", CollectingSharded, sharding)):
+        calls, defaults, before = [], set(), len(collectives())
+
+        def recording(function, calls=calls):
+            def record(*args, **kwargs):
+                calls.append((function.__name__, any("/qat/" in frame.filename for frame in traceback.extract_stack())))
+                return function(*args, **kwargs)
+
+            return record
+
+        class Watching(kind):
+            def validation_step(self, batch, batch_idx, defaults=defaults):
+                defaults.add(dist.group.WORLD is world and dist.is_initialized())
+                super().validation_step(batch, batch_idx)
+
+        export = qat.Int8Export(f"bound_{name}", max_samples=10)
+        best = ModelCheckpoint(f"bound_{name}", monitor="mean")
+        with ExitStack() as patches:
+            for home in (dist, c10d):
+                for function in ("new_group", "split_group", "destroy_process_group"):
+                    patches.enter_context(mock.patch.object(home, function, recording(getattr(c10d, function))))
+            callbacks = Binding(), Qat(quantize_at=1), export, qat.Resumable(), best
+            fitting = trainer(*callbacks, devices=2, strategy=strategy)
+            fitting.fit(Watching(), loader(), loader(17))
+        made = [each[1:] for each in collectives()[before:]]
+        results[name] = {"groups": calls, "collectives": made, "defaults": defaults, "report": dict(export.report)}
+    return results
+
+
+class TiesOnOneRank(Lit):
+    def validation_step(self, batch, batch_idx):
+        self.log("score", [[0.5, 0.5, 0.5], [0.5, 0.4, 0.6]][RANK][self.current_epoch])
+
+
+def a_tie_on_one_rank():
+    best = BestCheckpoint("tie", "score", "max")
+    trainer(best, devices=2, strategy="ddp", max_epochs=3).fit(TiesOnOneRank(), loader(), loader())
+    dist.barrier()
+    return torch.load("tie/best.ckpt")["epoch"]
+
+
+class Numbers(L.LightningModule):
+    """Its samples are their own numbers, and it remembers its batches."""
+
+    def __init__(self, make_loader):
+        super().__init__()
+        self.weight, self.make_loader = nn.Parameter(torch.ones(1)), make_loader
+        self.trained, self.validated = [], []
+
+    def train_dataloader(self):
+        return self.make_loader(self)
+
+    val_dataloader = train_dataloader
+
+    def training_step(self, batch, batch_idx):
+        self.trained.append((self.current_epoch, batch[0].tolist()))
+        return self.weight.sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.validated += batch[0].tolist() if self.current_epoch == 0 else []
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def loader_settings():
+    """The batches of each setting, with `Resumable` and with Lightning alone."""
+    numbers = TensorDataset(torch.arange(16))
+    own_shard = TensorDataset(torch.arange(8) + 8 * RANK)
+    settings = {
+        "own shards": (lambda m: DataLoader(own_shard, 4), {"use_distributed_sampler": False}),
+        "own sampler": (lambda m: DataLoader(numbers, 2, sampler=DistributedSampler(numbers, 4, RANK, False)), {}),
+        "overfit": (lambda m: DataLoader(numbers, 2, shuffle=True), {"overfit_batches": 2}),
+        "growing": (lambda m: DataLoader(numbers, 2 << m.current_epoch), {"reload_dataloaders_every_n_epochs": 1}),
+    }
+    results = {}
+    for name, (make_loader, options) in settings.items():
+        for callbacks in ([qat.Resumable()], []):
+            fitting = trainer(*callbacks, devices=2, strategy="ddp", num_sanity_val_steps=0, **options)
+            fitting.fit(module := Numbers(make_loader))
+            results.setdefault(name, []).append((module.trained, module.validated))
+    return results
+
+
+class Planted:
+    def __reduce__(self):
+        return os.mkdir, (f"exploited{RANK}",)
+
+
+def an_inherited_best_checkpoint():
+    """The loaded checkpoint names a best one, which no later epoch beats."""
+
+    def fit(epochs, *extra, **options):
+        sharding = ModelParallelStrategy(
+            data_parallel_size=2, tensor_parallel_size=1, save_distributed_checkpoint=False
+        )
+        best = ModelCheckpoint("inherited", "best", monitor="step", enable_version_counter=False)
+        fitting = trainer(Qat(), *extra, best, devices=2, strategy=sharding, max_epochs=epochs)
+        fitting.fit(Sharded(), loader(), loader(), **options)
+        return fitting
+
+    fit(1).save_checkpoint("start.ckpt")
+    if RANK == 0:
+        torch.save({**torch.load("inherited/best.ckpt"), "extra": Planted()}, "inherited/best.ckpt")
+    dist.barrier()
+    try:
+        fit(2, qat.Int8Export("inherited"), ckpt_path="start.ckpt")
     except qat.QatError as error:
         return str(error)
 

@@ -11,24 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from commands import SHORT, error_of, report_in
 from PIL import Image
 from wandb_log import history, records
 
 import qat
 from qat.cli.main import builtin_choices, main
 from qat.cli.schema import validated
-
-SHORT = ["trainer.max_epochs=2", "trainer.limit_train_batches=3", "model.width=8", "logger=csv"]
-
-
-def error_of(*argv):
-    with pytest.raises(SystemExit) as stop:
-        main(list(argv))
-    return str(stop.value)
-
-
-def report_in(folder):
-    return json.loads(Path(folder, "report.json").read_text())
 
 
 @pytest.fixture(scope="module")

@@ -18,13 +18,15 @@ from torch import nn
 
 import qat
 from qat.export import speed
+from qat.export.onnx import saturation
 from qat.export.onnx.runtimes import OpenVinoModel
 
 
+@pytest.mark.parametrize("target", ["x86", "vnni", "arm"])
 @pytest.mark.parametrize(("name", "convs", "adds"), [("resnet18", 20, 8), ("mobilenet_v2", 52, 10)])
-def test_torchvision_models_run_wholly_in_int8(name, convs, adds):
+def test_torchvision_models_run_wholly_in_int8(name, convs, adds, target):
     model, x = torchvision.models.get_model(name), torch.randn(4, 3, 32, 32)
-    report, _ = exported(calibrated(model, x), x, tolerance=0.05)
+    report, _ = exported(calibrated(model, x, target=target), x, tolerance=0.05)
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "optimized.onnx"
     onnxruntime.InferenceSession("model.onnx", options)
@@ -129,6 +131,53 @@ def test_an_avx2_only_cpu_gives_the_same_result():
     got = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=200).stdout)
     assert got[:2] == pytest.approx(expected[:2])
     assert got[2] < 0.6 * expected[2]  # The emulated CPU does saturate, so the check above means something.
+
+
+class EveryScheme(nn.Module):
+    """Equal widths make the file share zero points, and a layer that runs twice shares its weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.conv = nn.Embedding(20, 16), nn.Conv1d(16, 16, 1)
+        self.lstm, self.gru = nn.LSTM(16, 16, batch_first=True), nn.GRU(16, 16, batch_first=True)
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(5))
+
+    def forward(self, ids):
+        x = self.gru(self.lstm(self.conv(self.conv(self.words(ids).mT)).mT)[0])[0]
+        for layer in (*self.layers, *self.layers[:2]):
+            x = x + layer(x)
+        return x
+
+
+def every_scheme(target):
+    schemes = {"gru": qat.QConfig.static(), "layers.1": qat.QConfig.dynamic(), "layers.2": qat.QConfig.weight_only()}
+    schemes |= {"layers.3": qat.QConfig.float16(), "layers.4": qat.QConfig.static(weight_bits=4, group_size=4)}
+    mapping = qat.QConfigMapping()
+    for name, qconfig in schemes.items():
+        mapping.set_module_name(name, qconfig)
+    return calibrated(EveryScheme(), torch.randint(20, (32, 6)), mapping=mapping, target=target)
+
+
+@pytest.mark.parametrize(
+    ("file", "runtime", "target"),
+    [
+        *(("model.onnx", "onnxruntime", target) for target in ("x86", "vnni", "arm")),
+        *(("model.onnx", "openvino", "x86"), ("model.pt2", "torch", "arm"), ("model.pt2", "inductor", "x86")),
+    ],
+)
+def test_every_scheme_runs_in_every_runtime(file, runtime, target):
+    model = every_scheme(target)
+    report = qat.export(model, file, torch.randint(20, (3, 5)), runtimes=runtime)
+    ids = torch.randint(20, (4, 7))
+    assert relative_error(qat.load(file, runtime)(ids), model(ids)) < 0.02
+    assert report.ops["int8"] or runtime == "torch"
+
+
+def test_full_range_weights_are_exact_on_a_cpu_that_would_saturate(monkeypatch):
+    monkeypatch.setattr(saturation, "cpu_saturates", lambda: True)
+    model, ids = every_scheme("vnni"), torch.randint(20, (4, 7))
+    qat.export(model, "model.onnx", ids, runtimes="onnxruntime")
+    assert relative_error(qat.load("model.onnx")(ids), model(ids)) < 0.02
 
 
 def test_no_value_is_dequantized_twice_or_for_its_shape_alone():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch.callbacks import ModelCheckpoint
 from nets import Lit, images, loader, relative_error, same_state, trainer
 
@@ -57,18 +58,53 @@ def test_lightning_ddp_with_sync_batch_norm_and_a_failing_export():
     assert first["report"] == second["report"]
     assert first["report"]["metrics"]["int8"]["count"] == 17
     assert first["report"]["metrics"]["int8"]["mean"] == pytest.approx(float(data.mean()), abs=1e-6)
+    whole_set = float(F.cross_entropy(qat.load("ddp/model.onnx")(data), loader(17).dataset.tensors[1]))
+    assert first["report"]["metrics"]["int8"]["val_loss"] == pytest.approx(whole_set, rel=1e-5)
     assert first["report"]["ops"]["int8"]["QLinearConv"] == 2
     for rank in (first, second):
         torch.testing.assert_close(rank["first"], 0.1 * loader(33).dataset.tensors[0][:16].mean((0, 2, 3)))
     assert all("the disk is gone" in message for message in failures)
 
 
-def test_spawned_ranks_export_and_hand_back_the_weights():
-    module, saving = Lit(), ModelCheckpoint(".", "last")
+def test_every_rank_makes_the_same_calls_in_a_group_that_is_bound_to_a_device(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100000")
+    ((first, second),) = on_two_ranks("group_calls")
+    for strategy in ("ddp", "fsdp2"):
+        run, report = first[strategy], first[strategy]["report"]
+        assert run == second[strategy]
+        assert len(run["collectives"]) > 50
+        assert not any(by_qat for _, by_qat in run["groups"]), "a group of ours would need a network of its own"
+        assert run["defaults"] == {True}
+        assert (report["validation"]["samples"], report["validation"]["checked_samples"]) == (17, 10)
+        assert report["validation"]["metrics"]["float"]["count"] == 17
+        assert [report["metrics"]["int8"][name] for name in ("count", "first_rank")] == [10, 7]
+        assert any("10 of the 17" in note for note in report["notes"])
+    assert first["ddp"]["report"]["calibration"] == {"batches": 3, "note": None}
+    assert any("not calibrated: FSDP2" in note for note in first["fsdp2"]["report"]["notes"])
+
+
+def test_ties_loader_settings_and_a_best_checkpoint_that_was_only_named():
+    ties, batches, refusals = on_two_ranks("a_tie_on_one_rank", "loader_settings", "an_inherited_best_checkpoint")
+    assert ties == [2, 2]
+    for rank in batches:
+        for name in ("own shards", "own sampler", "overfit"):
+            ours, lightnings = rank[name]
+            assert ours == lightnings, name
+        ours, lightnings = ([(epoch, len(batch)) for epoch, batch in trained] for trained, _ in rank["growing"])
+        assert ours == lightnings == [(0, 2)] * 4 + [(1, 4)] * 2
+    assert batches[1]["own shards"][0][1] == list(range(8, 16))
+    assert all("could run code" in message for message in refusals)
+    assert not list(Path().glob("exploited*"))
+
+
+def test_spawned_ranks_hand_back_the_quantization_or_are_refused():
+    with pytest.raises(Exception, match=r"Call qat\.prepare"):
+        trainer(qat.QuantizationAwareTraining(), devices=2, strategy="ddp_spawn").fit(Lit(), loader())
+    module, saving = qat.prepare(Lit(), None, images()), ModelCheckpoint(".", "last")
     callbacks = qat.QuantizationAwareTraining(), qat.Int8Export(), qat.Resumable(), saving
     trainer(*callbacks, devices=2, strategy="ddp_spawn").fit(module, loader(), loader())
     restored = qat.restore(Lit(), "last.ckpt").eval()
-    assert torch.equal(restored.net.head.bias, module.net.head.bias)
+    assert torch.equal(module.eval()(images()), restored(images()))
     assert relative_error(qat.load("export/model.onnx")(images()), restored(images())) < 0.02
 
 

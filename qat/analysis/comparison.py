@@ -22,7 +22,7 @@ from qat.engine.run import Run
 from qat.engine.simulation import Simulation, simulation_of
 from qat.engine.untouched import keeping_random_state
 from qat.errors import ConfigError
-from qat.export.candidate import Candidate
+from qat.export.candidate import write_candidate
 from qat.export.shapes import fresh
 from qat.export.signature import Record
 from qat.numerics.activations import as_observed
@@ -110,7 +110,9 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
         return x if x is None or outputs[name] is None else as_observed(x, grids[outputs[name]], None)
 
     with torch.no_grad(), keeping_random_state(tapped), TemporaryDirectory() as folder:
-        runtime = Candidate(tapped, simulation, examples[0], Path(folder, "taps.onnx")).runtime if in_depth else None
+        runtime = None
+        if in_depth:
+            runtime = write_candidate(tapped, simulation, examples[0], Path(folder, "taps.onnx")).file.runtime
         for example in examples:
             with simulation.switched(fake_quant=False):
                 plain = fresh(example)(tapped)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,9 @@ from unittest import mock
 from torch import Tensor
 
 from qat.config.names import lineage
-from qat.engine.examples import Example, batch_size
 from qat.engine.plan import Plan, Site
-from qat.engine.scope import Scope
 from qat.engine.simulation import Simulation
-from qat.engine.structure import map_tensors, tensors_in
+from qat.engine.structure import tensors_in
 
 
 @dataclass
@@ -74,17 +72,3 @@ def tapping(simulation: Simulation, steps: list[Step]) -> Iterator[dict[int, Ten
 
     with mock.patch.object(simulation, "on_site", keep):
         yield found
-
-
-@contextmanager
-def recording(simulation: Simulation, samples: int) -> Iterator[list[Example]]:
-    """Yields the first calls of the whole network, until they hold that many samples."""
-    calls: list[Example] = []
-
-    def record(scope: Scope, call: Example, run: Callable[[], Any]) -> Any:
-        if scope.key == "" and sum(map(batch_size, calls)) < samples:
-            calls.append(map_tensors(Tensor.clone, call))
-        return run()
-
-    with mock.patch.object(simulation, "around", record):
-        yield calls

@@ -1,107 +1,131 @@
-"""Scores a LightningModule with its own validation code: in this process alone, on the CPU, on all the data."""
+"""Scores a copy of a LightningModule with its own validation code, on the devices and the ranks that trained it."""
 
 import copy
 import math
-import os
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
 from tempfile import TemporaryDirectory
+from types import MethodType
 from typing import Any
-from unittest import mock
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from rich.console import Console
 from rich.progress import Progress
+from torch import nn
 from torchmetrics import Metric
 
-from qat.errors import ExportError, QatError, first_line
+from qat.callbacks import loaders
+from qat.callbacks.scoring_trainer import Bar, LendingOptimizers, ScratchLogger, Tally, strategy_like
+from qat.distributed import ALONE, Ranks
+from qat.engine.overriding import overriding
+from qat.errors import ConfigError, ExportError, QatError, first_line
 from qat.export.quiet import quietly
+from qat.export.task import Task, float_and_simulated
+
+#: The file runs on the CPU, on at most this many validation samples over all ranks.
+MAX_SAMPLES = 10_000
+#: They have run already. Running them again could replace trained layers, or free data.
+_SET_UP_HOOKS = ("prepare_data", "setup", "teardown")
 
 
-class _ScratchLogger(DummyLogger):
-    """Takes whatever validation code logs or writes beside its logs, which the run has had once already."""
-
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self.folder = folder
-
-    @property
-    def save_dir(self) -> str:
-        return self.folder
-
-    log_dir = save_dir
+def require_sample_limit(max_samples: int | None) -> None:
+    if max_samples is not None and not (isinstance(max_samples, int) and max_samples >= 1):
+        raise ConfigError(f"max_samples={max_samples!r} is not allowed. Use a whole number from 1 up, or None for all.")
 
 
-class _LendingOptimizers(Callback):
-    """Validation code often reads the learning rate."""
-
-    def __init__(self, optimizers: list[Any]) -> None:
-        self.optimizers = optimizers
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.optimizers = self.optimizers
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        trainer.optimizers = []
+def lightnings_own(instance: Any, base: type, *hooks: str) -> dict[str, Any]:
+    """Lightning takes these for not overridden, and so makes no process group to wait for `prepare_data` in."""
+    return {hook: MethodType(getattr(base, hook), instance) for hook in hooks}
 
 
-class _Bar(Callback):
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+class Validation:
+    """A module's validation. With many ranks, all must use it together, and all get the same scores.
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        total = sum(trainer.num_val_batches)
-        self.task = self.progress.add_task("Checking", total=None if math.isinf(total) else total)
+    Args:
+        data: The validation loaders, as the module or the data module gives them.
+        datamodule: The data module, for its batch hooks.
+        like: The trainer whose device, ranks, loader settings, optimizers and taste for progress bars carry over.
+            Without one, this runs alone on the CPU.
+    """
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.progress.advance(self.task)
+    def __init__(self, data: Any, datamodule: LightningDataModule | None, like: Trainer | None = None) -> None:
+        self.data, self.datamodule, self.like = data, datamodule, like
+        self.ranks = Ranks.all() if like is not None and like.world_size > 1 else ALONE
+        self.sharding = loaders.Sharding.of(like) if like else loaders.Sharding()
+        self.limit_batches: Any = like.limit_val_batches if like else 1.0
+        self.fraction = 1.0
+        #: Of the latest pass: the samples on all ranks, and the batches of the longest loader.
+        self.samples = self.batches = 0
 
+    def __call__(self, module: Any) -> dict[str, float]:
+        for metric in module.modules():
+            if isinstance(metric, Metric):
+                metric.reset()
+        module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
+        shows = sys.stdout.isatty() and self.ranks.rank == 0
+        shows = shows and (self.like is None or self.like.progress_bar_callback is not None)
+        progress, tally = Progress(console=Console(), transient=True), Tally()
+        skipped = lightnings_own(module, LightningModule, *_SET_UP_HOOKS, "configure_model", "configure_callbacks")
+        with quietly(), progress if shows else nullcontext(), TemporaryDirectory() as scratch:
+            trainer = self._trainer(ScratchLogger(scratch), [tally, Bar(progress)])
+            try:
+                with overriding(module, **skipped):
+                    results = trainer.validate(module, datamodule=self._datamodule(), verbose=False)
+            except QatError:
+                raise
+            except Exception as error:
+                raise ExportError(
+                    f"The module's validation code failed in the check, which runs it on a copy ({first_line(error)}). "
+                    "Mend it, or export the checkpoint with qat.restore and qat.export."
+                ) from error
+        scores = {name: value for result in results for name, value in result.items()}
+        scores, self.samples, self.batches = tally.over(self.ranks, scores)
+        return scores
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    """Stands in for a hook that has run already. Running it again could replace trained layers, or free data."""
-
-
-def validate(module: LightningModule, loaders: Any, datamodule: Any, like: Trainer | None = None) -> dict[str, float]:
-    """`like` is the trainer whose batch limit, optimizers and taste for progress bars carry over."""
-    progress = sys.stdout.isatty() and (like is None or like.progress_bar_callback is not None)
-    bar = Progress(console=Console(), transient=True)
-    for metric in module.modules():
-        if isinstance(metric, Metric):
-            metric.reset()
-    module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
-    skipped = dict.fromkeys(("prepare_data", "setup", "teardown"), _nothing)
-    # The data module stays for its batch hooks.
-    data = LightningDataModule() if datamodule is None else copy.copy(datamodule)
-    vars(data).update(skipped, val_dataloader=lambda: loaders)
-    with (
-        quietly(),
-        bar if progress else nullcontext(),
-        TemporaryDirectory() as scratch,
-        mock.patch.dict(os.environ),
-        # The other ranks are waiting, and would never answer a collective of Lightning's or a metric's.
-        mock.patch("torch.distributed.is_initialized", lambda: False),
-        mock.patch.multiple(module, **skipped, configure_model=_nothing, configure_callbacks=list),  # type: ignore[call-overload]
-    ):
-        trainer = Trainer(
-            accelerator="cpu",
+    def _trainer(self, logger: ScratchLogger, callbacks: list[Any]) -> Trainer:
+        return Trainer(
+            strategy=strategy_like(self.like),
             devices=1,
             plugins=[LightningEnvironment()],
-            logger=_ScratchLogger(scratch),
-            callbacks=[_LendingOptimizers(like.optimizers if like else []), _Bar(bar)],
+            logger=logger,
+            callbacks=[LendingOptimizers(self.like.optimizers if self.like else []), *callbacks],
             enable_progress_bar=False,
             enable_checkpointing=False,
             inference_mode=False,
-            limit_val_batches=like.limit_val_batches if like else None,
+            limit_val_batches=self.limit_batches,
+            use_distributed_sampler=self.sharding.automatic,
         )
-        try:
-            results = trainer.validate(module, datamodule=data, verbose=False)
-        except QatError:
-            raise
-        except Exception as error:
-            raise ExportError(
-                "The module's validation code failed in the check, which runs it alone on the CPU "
-                f"({first_line(error)}). Mend it, or export the checkpoint with qat.restore and qat.export."
-            ) from error
-    return {name: value for result in results for name, value in result.items()}
+
+    def _datamodule(self) -> LightningDataModule:
+        data = loaders.each_plain(self.data, lambda one: loaders.for_evaluation(one, self.sharding, self.fraction))
+        datamodule = LightningDataModule() if self.datamodule is None else copy.copy(self.datamodule)
+        skipped = lightnings_own(datamodule, LightningDataModule, *_SET_UP_HOOKS)
+        vars(datamodule).update(skipped, val_dataloader=lambda: data)
+        return datamodule
+
+    def _reduced_to(self, max_samples: int) -> "Validation":
+        """After a pass: the same on fewer samples. They are drawn from all over the data where the loaders allow."""
+        reduced, fraction = copy.copy(self), max_samples / self.samples
+        takes_all = isinstance(self.limit_batches, float) and self.limit_batches == 1
+        if takes_all and all(map(loaders.is_plain, loaders.flattened(self.data))):
+            reduced.fraction = fraction
+        else:
+            reduced.limit_batches = max(math.floor(self.batches * fraction), 1)
+        return reduced
+
+    def task(self, max_samples: int | None, place: Callable[[Any], nn.Module] | None = None) -> Callable[[Any], Task]:
+        """For `Export.task`. `place` gives the copy to validate, if that is not the CPU replica itself."""
+
+        def set_up(replica: nn.Module) -> Task:
+            model = place(replica) if place else replica
+            scores = float_and_simulated(self, model)
+            if max_samples is None or self.samples <= max_samples:
+                return Task(model, self, scores, {"samples": self.samples, "checked_samples": self.samples})
+            reduced = self._reduced_to(max_samples)
+            reduced_scores = float_and_simulated(reduced, model)
+            counts = {"samples": self.samples, "checked_samples": reduced.samples}
+            return Task(model, reduced, reduced_scores, {**counts, "metrics": scores})
+
+        return set_up

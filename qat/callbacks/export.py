@@ -6,24 +6,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar
+from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from qat.analysis.explained import export_explained
+from qat.analysis.explained import Explained, Reporting, export_explained, require_room
 from qat.analysis.history import History, phase_name
-from qat.analysis.page import MOST_RANGES, write_page
-from qat.callbacks import evaluation, loaders, strategies, tracking
+from qat.callbacks import loaders, strategies, tracking
+from qat.callbacks.best import Provenance, read_best, selector_of
+from qat.callbacks.evaluation import MAX_SAMPLES, Validation, require_sample_limit
 from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
+from qat.distributed import ALONE, Ranks
 from qat.engine import checkpoints, state
 from qat.engine.examples import Example
-from qat.engine.replica import cpu_replica, switch_to_int8
+from qat.engine.replica import cpu_replica, device_replica, switch_to_int8, weightless_replica
 from qat.engine.simulation import simulation_of, simulations_in
-from qat.errors import ConfigError, ExportError
+from qat.errors import ConfigError, ExportError, ReportNote, printable
 from qat.export.formats import format_of
-from qat.export.pipeline import rehearse
+from qat.export.pipeline import Export, FailedCheck, rehearse
 from qat.export.report import Limits, Report
 
 
@@ -31,16 +32,34 @@ class Int8Export(Callback):
     """Writes `model.onnx` (or `.pt2`), `report.json` and `report.html`, from the best quantized checkpoint.
 
     The best is that of the ModelCheckpoint with a `monitor`; without one, the final weights are used.
-    `limits` are those of `qat.export`, and their `monitor` defaults to that checkpoint's.
+
+    Args:
+        directory: Where the files go.
+        format: `onnx` or `pt2`.
+        max_samples: The file runs on the CPU, on at most this many validation samples. None takes them all.
+        **limits: Those of `qat.export`. Their `monitor` defaults to that of the ModelCheckpoint.
+
+    Example:
+        >>> trainer = L.Trainer(callbacks=[qat.QuantizationAwareTraining(), qat.Int8Export("export")])
     """
 
-    def __init__(self, directory: str | os.PathLike[str] = "export", format: str = "onnx", **limits: Any) -> None:
-        self.directory, self.path, self.limits = Path(directory), Path(directory, f"model.{format}"), limits
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] = "export",
+        format: str = "onnx",
+        *,
+        max_samples: int | None = MAX_SAMPLES,
+        **limits: Any,
+    ) -> None:
+        self.directory, self.path = Path(directory), Path(directory, f"model.{format}")
+        self.limits, self.max_samples = limits, max_samples
         format_of(self.path).chosen(Limits.named(limits).runtimes)
+        require_sample_limit(max_samples)
         self.report: Report | None = None
-        self._unsharded: LightningModule | None = None
-        self._validated: set[str] = set()
         self.history = History()
+        self._unsharded: LightningModule | None = None
+        self._provenance: Provenance | None = None
+        self._validated: set[str] = set()
 
     def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
         return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
@@ -56,6 +75,7 @@ class Int8Export(Callback):
         return network, network_examples(pl_module, network, None, None)[0]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._unsharded = None
         if stage != "fit" or not strategies.is_sharded(trainer):
             return
         if next(pl_module.parameters(), None) is None:
@@ -65,27 +85,25 @@ class Int8Export(Callback):
             )
         self._network(trainer, pl_module)
         # A sharded module cannot be copied, so the copy to export is taken now.
-        self._unsharded = cpu_replica(pl_module) if trainer.is_global_zero else None
-
-    def _replica(self, pl_module: LightningModule) -> LightningModule:
-        return cpu_replica(self._unsharded or pl_module)
+        self._unsharded = weightless_replica(pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         network, example = self._network(trainer, pl_module)
-        self._inherited = {path for c in trainer.checkpoint_callbacks for path in getattr(c, "best_k_models", ())}
-        self._inherited |= {getattr(c, "best_model_path", "") for c in trainer.checkpoint_callbacks}
+        self._provenance = None
 
         def prove_possible() -> None:
-            rehearse(self._replica(pl_module), network, example, self.path)
+            require_room(self.path, own_folder=True)
+            rehearse(cpu_replica(self._unsharded or pl_module), network, example, self.path)
             tracking.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
-        strategies.on_rank_zero(trainer, prove_possible)
+        _ranks(trainer).on_first(prove_possible)
 
     def _epochs_done(self, trainer: Trainer) -> float:
         return trainer.current_epoch + min(loaders.batches_done(trainer) / trainer.num_training_batches, 1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._simulation = simulation_of(pl_module)
+        self._provenance = Provenance(trainer)
         self._phases: Any = None
         if trainer.global_step == 0:
             self.history = History()
@@ -115,68 +133,88 @@ class Int8Export(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
             bar.teardown(trainer, pl_module, "fit")  # Two live displays cannot share the terminal.
-        # Gathering sharded weights is a collective, so all ranks do it.
-        final = strategies.gathered_state(pl_module) if strategies.is_sharded(trainer) else None
         try:
-            self.report = strategies.on_rank_zero(trainer, lambda: self._export(trainer, pl_module, final))
+            self._export(trainer, pl_module)
         except Exception:
             if not trainer.checkpoint_callbacks:
                 trainer.save_checkpoint(self.directory / "unexported.ckpt", weights_only=False)
             raise
 
-    def _export(self, trainer: Trainer, pl_module: LightningModule, final: dict[str, Any] | None) -> Report:
+    def _export(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """All ranks run this. Rank 0 writes, and all score the result on their share of the validation data."""
+        ranks, training = _ranks(trainer), self._training(trainer)
         network, example = self._network(trainer, pl_module)
-        replica = self._replica(pl_module)
-        selector = next((c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor), None)
-        best = selector.best_model_path if selector and self._training(trainer) else ""
-        if best or final:
-            weights, _, stored = checkpoints.split(_read(best, best not in self._inherited) if best else final or {})
-            replica.load_state_dict(weights, strict=pl_module.strict_loading)
-            if not stored:
-                raise ExportError(f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath.")
-            state.load(simulation_of(replica), stored)
-            switch_to_int8(replica)
+        selector = selector_of(trainer)
+        best = ranks.share(selector.best_model_path if selector and training else "")
+        replica = self._shipped_replica(trainer, pl_module, best)
 
-        limits, evaluate = dict(self.limits), None
+        limits, task = dict(self.limits), None
         if trainer.enable_validation:
             source = trainer.fit_loop.epoch_loop.val_loop._data_source
-            data = loaders.each_plain(type(source).dataloader(source), lambda one: loaders.for_evaluation(one, 0, 1))
-            evaluate = functools.partial(evaluation.validate, loaders=data, datamodule=trainer.datamodule, like=trainer)  # type: ignore[attr-defined]
+            validation = Validation(type(source).dataloader(source), trainer.datamodule, trainer)  # type: ignore[attr-defined]
+            on_cpu = trainer.strategy.root_device.type == "cpu"
+            task = validation.task(self.max_samples, None if on_cpu else functools.partial(self._twin, pl_module))
             if selector and selector.monitor in self._validated and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
-        path = self.path
-        report, comparison, failure = export_explained(replica, network, path, example, Limits(**limits), evaluate)
-        report["checkpoint"] = Path(best).name or None
-        report.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
-        stem = self.directory / ("failed_report" if failure else "report")
-        files = [path, stem.with_suffix(".json"), stem.with_suffix(".html")]
-        widths = self.history.ranges([q.name for q in simulation_of(replica).plan.quantizers], MOST_RANGES)
-        report.save(files[1])
-        write_page(files[2], report, comparison, self.history, widths)
-        tracking.log_analysis(trainer.loggers, comparison, self.history, widths, files[2], trainer.global_step)
-        tracking.log_report(trainer.loggers, report, [] if failure else files, trainer.global_step)
-        if failure:
-            raise failure
-        for suffix in (".json", ".html"):
-            (self.directory / f"failed_report{suffix}").unlink(missing_ok=True)
-        scores = (
-            f"{name} {figures[0]:.4g} in float, {figures[2]:.4g} in int8" for name, *figures in report.comparison()
-        )
-        rank_zero_info(f"Wrote and checked {path}: {'; '.join(scores)}.")
+        job = Export(replica, network, example, Limits(**ranks.share(limits)), task, ranks)
+
+        calibration = training.calibration if training else None
+        entries = {"checkpoint": Path(best).name or None, "calibration": calibration}
+        entries.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
+        notes = [calibration["note"]] if calibration and calibration["note"] else []
+        report, explained = export_explained(job, self.path, Reporting(entries, notes, self.history, own_folder=True))
+        ranks.on_first(lambda: self._announce(trainer, report, explained))
+        if report.failures:
+            raise FailedCheck(report)
+        self.report = report
+
+    def _shipped_replica(self, trainer: Trainer, pl_module: LightningModule, best: str) -> LightningModule:
+        """A CPU copy with the weights of the best checkpoint, or else with rank 0's final ones."""
+        ranks = _ranks(trainer)
+        # Gathering sharded weights is a collective, so all ranks do it.
+        final = strategies.gathered_state(pl_module) if strategies.is_sharded(trainer) and not best else None
+        replica = ranks.on_each(lambda: cpu_replica(self._copyable(pl_module)))
+
+        def shipped_state() -> tuple[Any, Any]:
+            is_own = self._provenance is not None and self._provenance.is_own(best)
+            weights, _, stored = checkpoints.split(read_best(best, is_own) if best else final or replica.state_dict())
+            if not stored:
+                raise ExportError(f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath.")
+            return weights, stored
+
+        if best or self._unsharded is not None or ranks.count > 1:
+            weights, stored = ranks.share(ranks.on_first(shipped_state))
+            checkpoints.load_into(replica, weights, strict=pl_module.strict_loading)
+            state.load(simulation_of(replica), stored)
+            switch_to_int8(replica)
+        return replica
+
+    def _copyable(self, pl_module: LightningModule) -> LightningModule:
+        """The module, or the unsharded copy of it with the attributes that it has been given since."""
+        if self._unsharded is None:
+            return pl_module
+        added = {name: value for name, value in vars(pl_module).items() if not (name[0] == "_" or callable(value))}
+        vars(self._unsharded).update(added)
+        return self._unsharded
+
+    def _twin(self, pl_module: LightningModule, replica: LightningModule) -> LightningModule:
+        """The replica's numbers in a copy whose other tensors, such as class weights, are on the training device."""
+        twin = device_replica(self._copyable(pl_module)).float()
+        twin.load_state_dict(replica.state_dict(), strict=pl_module.strict_loading)
+        return twin
+
+    def _announce(self, trainer: Trainer, report: Report, explained: Explained | None) -> None:
+        assert explained is not None
+        files = [] if report.failures else [self.path, explained.report_file, explained.page]
+        tracking.log_analysis(trainer.loggers, explained, self.history, trainer.global_step)
+        tracking.log_report(trainer.loggers, report, files, trainer.global_step)
+        if report.failures:
+            return
+        scores = (f"{name} {plain:.4g} in float, {int8:.4g} in int8" for name, plain, _, int8 in report.comparison())
+        rank_zero_info(printable(f"Wrote and checked {self.path}: {'; '.join(scores)}."))
         for note in report.notes:
-            rank_zero_warn(note)
-        return report
+            rank_zero_warn(printable(note), category=ReportNote)
 
 
-def _read(path: str, written_by_this_run: bool) -> dict[str, Any]:
-    """Our own file may hold any hyperparameters. A path that came out of a loaded checkpoint gets no such trust."""
-    if Path(path).is_dir():
-        if not written_by_this_run:
-            raise ExportError(
-                f"The best checkpoint, {path}, is a folder of shards from an earlier run, and reading those can run "
-                "code. Use ModelParallelStrategy(save_distributed_checkpoint=False)."
-            )
-        return _load_distributed_checkpoint(Path(path))
-    if written_by_this_run:
-        return torch.load(path, map_location="cpu", weights_only=False)
-    return checkpoints.read_checkpoint(path)
+def _ranks(trainer: Trainer) -> Ranks:
+    return Ranks.all() if trainer.world_size > 1 else ALONE

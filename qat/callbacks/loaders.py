@@ -4,16 +4,55 @@ import copy
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from qat.engine.untouched import keeping_random_state
 
 #: (a seed for the batch's augmentations, its samples)
 Batch = tuple[int, Sequence[Any]]
+
+
+class Sharding(NamedTuple):
+    """The trainer's settings that decide which samples a rank gets."""
+
+    rank: int = 0
+    ranks: int = 1
+    #: Lightning's `use_distributed_sampler`. Without it, each rank's loader holds that rank's share already.
+    automatic: bool = True
+    #: `overfit_batches` asks for the same batches in every epoch.
+    sequential: bool = False
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Sharding":
+        automatic = trainer._accelerator_connector.use_distributed_sampler
+        return cls(trainer.global_rank, trainer.world_size, automatic, trainer.overfit_batches > 0)  # type: ignore[attr-defined]
+
+
+class Order(NamedTuple):
+    """A sampler, of whose samples this rank takes those at `start`, `start + stride` and so on."""
+
+    sampler: Any
+    start: int
+    stride: int
+
+
+def order_of(loader: Any, sharding: Sharding) -> Order:
+    """The samples of a plain loader, and this rank's share of them, as Lightning would choose it."""
+    sampler = loader.batch_sampler.sampler
+    dealt = (sharding.rank, sharding.ranks)
+    if sharding.sequential:
+        return Order(SequentialSampler(loader.dataset), *(dealt if sharding.automatic else (0, 1)))
+    if type(sampler) is DistributedSampler and (sampler.rank, sampler.num_replicas) == dealt:
+        return Order(DistributedSampler(loader.dataset, 1, 0, sampler.shuffle, sampler.seed), *dealt)
+    if isinstance(sampler, DistributedSampler) or not sharding.automatic:
+        return Order(sampler, 0, 1)
+    return Order(sampler, *dealt)
 
 
 def batches_done(trainer: Any) -> int:
@@ -38,16 +77,7 @@ def is_plain(loader: Any) -> bool:
         and not isinstance(loader.dataset, IterableDataset)
         and type(loader.batch_sampler) is BatchSampler
         and hasattr(loader.batch_sampler.sampler, "__len__")
-        and (type(_sampler(loader)) is DistributedSampler or not isinstance(_sampler(loader), DistributedSampler))
     )
-
-
-def _sampler(loader: Any) -> Any:
-    """The order of all the samples, even if the loader's own sampler takes only one rank's share."""
-    sampler = loader.batch_sampler.sampler
-    if type(sampler) is DistributedSampler:
-        return DistributedSampler(loader.dataset, 1, 0, sampler.shuffle, sampler.seed)
-    return sampler
 
 
 class _Batches(Dataset[Any]):
@@ -72,8 +102,10 @@ class _Listing:
 class Rebatched:
     """No DataLoader, so Lightning adds no sampler of its own. Other attributes are the original's."""
 
-    def __init__(self, original: DataLoader[Any], length: int, batches: Callable[[], list[Batch]]) -> None:
-        self.original, self.length = original, length
+    def __init__(
+        self, original: DataLoader[Any], order: Order, length: int, batches: Callable[[], list[Batch]]
+    ) -> None:
+        self.original, self.sampler, self.length = original, order.sampler, length
         copied = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
         self.loader = DataLoader(
             _Batches(original.dataset),
@@ -103,10 +135,10 @@ class Rebatched:
 
 
 def for_training(
-    loader: Any, global_batch: int, rank: int, ranks: int, seed: int, position: Callable[[], tuple[int, int]]
+    loader: Any, sharding: Sharding, global_batch: int, seed: int, position: Callable[[], tuple[int, int]]
 ) -> Rebatched:
     """Cuts each epoch into global batches and deals them out, so the steps are the same on any number of ranks."""
-    sampler = _sampler(loader)
+    sampler, start, stride = order = order_of(loader, sharding)
     length = (math.floor if loader.batch_sampler.drop_last else math.ceil)(len(sampler) / global_batch)
 
     def remaining() -> list[Batch]:
@@ -116,48 +148,69 @@ def for_training(
             sampler.generator.manual_seed(derived_seed(seed, epoch))
         if hasattr(sampler, "set_epoch"):
             sampler.set_epoch(epoch)
-        order = list(sampler)
-        wholes = ((i, order[i * global_batch : (i + 1) * global_batch]) for i in range(done, length))
+        samples = list(sampler)
+        wholes = ((i, samples[i * global_batch : (i + 1) * global_batch]) for i in range(done, length))
         # A rank with no sample would miss the step's collectives, so it repeats one.
-        return [(derived_seed(seed, epoch, i, rank), whole[rank::ranks] or whole[:1]) for i, whole in wholes]
+        return [(derived_seed(seed, epoch, i, sharding.rank), whole[start::stride] or whole[:1]) for i, whole in wholes]
 
-    return Rebatched(loader, length, remaining)
+    return Rebatched(loader, order, length, remaining)
 
 
-def for_evaluation(loader: Any, rank: int, ranks: int) -> Rebatched:
-    """Each sample goes to one rank, and all ranks get the same number of batches, so that none waits."""
-    with keeping_random_state(torch.nn.Module()):
+def for_evaluation(loader: Any, sharding: Sharding, fraction: float = 1.0) -> Rebatched:
+    """Each sample goes to one rank, and all ranks get the same number of batches, so that none waits.
+
+    With a `fraction` below 1, that share of the samples is drawn from all over the data.
+    """
+    sampler, start, stride = order = order_of(loader, sharding)
+    with keeping_random_state():
         seed_host(0)  # A shuffled order must be the same on all ranks.
-        order, size = list(_sampler(loader)), loader.batch_sampler.batch_size
-    share = order[rank::ranks] or order[:1]
-    count = min(math.ceil(len(order) / (size * ranks)), max(len(order) // ranks, 1))
+        samples, size = list(sampler), loader.batch_sampler.batch_size
+    if fraction < 1 and samples:
+        drawn = random.Random(0).sample(range(len(samples)), max(int(len(samples) * fraction + 1e-6), 1))
+        samples = [samples[position] for position in sorted(drawn)]
+    if loader.batch_sampler.drop_last and len(samples) >= size * stride:
+        samples = samples[: len(samples) - len(samples) % (size * stride)]
+    share = samples[start::stride] or samples[:1]
+    count = min(math.ceil(len(samples) / (size * stride)), max(len(samples) // stride, 1))
     cuts = [min(i * size, len(share) - (count - i)) for i in range(count)] + [len(share)]
     batches: list[Batch] = [(i, share[cuts[i] : cuts[i + 1]]) for i in range(count)]
-    return Rebatched(loader, count, lambda: batches)
+    return Rebatched(loader, order, count, lambda: batches)
 
 
-def sample_of(loader: Any, count: int, rank: int, ranks: int) -> Iterator[Any]:
-    """Up to `count` shuffled batches for this rank, with the loader itself left as it is. None from a custom one."""
-    loader = loader.original if isinstance(loader, Rebatched) else loader
-    if not is_plain(loader):
-        return
-    sampler, size = _sampler(loader), loader.batch_sampler.batch_size
+def sample_of(loader: Any, sharding: Sharding) -> Iterator[Any]:
+    """This rank's batches of a plain loader in a shuffled order, with the loader itself left as it is."""
+    sampler, start, stride = order_of(loader, sharding)
+    size = loader.batch_sampler.batch_size
     if getattr(sampler, "generator", None) is not None:
         sampler = copy.copy(sampler)
         sampler.generator = torch.Generator().manual_seed(0)
     seed_host(0)
-    order = list(sampler)
-    random.shuffle(order)
-    share = order[rank::ranks]
-    for index in range(min(count, len(order) // (size * ranks))):
-        yield loader.collate_fn(
-            _Batches(loader.dataset)[derived_seed(index, rank), share[index * size : (index + 1) * size]]
-        )
+    samples = list(sampler)
+    random.shuffle(samples)
+    share = samples[start::stride]
+    for index in range(len(samples) // (size * stride)):
+        batch = derived_seed(index, sharding.rank), share[index * size : (index + 1) * size]
+        yield loader.collate_fn(_Batches(loader.dataset)[batch])
+
+
+def map_loaders(loaders: Any, function: Callable[[Any], Any]) -> Any:
+    """The same arrangement of one or several loaders, with each replaced."""
+    if type(loaders) in (list, tuple):
+        return type(loaders)(map_loaders(loader, function) for loader in loaders)
+    if type(loaders) is dict:
+        return {name: map_loaders(loader, function) for name, loader in loaders.items()}
+    if isinstance(loaders, CombinedLoader):
+        combined = copy.copy(loaders)
+        combined.flattened = [function(loader) for loader in loaders.flattened]
+        return combined
+    return function(loaders)
 
 
 def each_plain(loaders: Any, rebuild: Callable[[Any], Any]) -> Any:
-    if type(loaders) in (list, tuple):
-        return type(loaders)(each_plain(loader, rebuild) for loader in loaders)
-    if type(loaders) is dict:
-        return {name: each_plain(loader, rebuild) for name, loader in loaders.items()}
-    return rebuild(loaders) if is_plain(loaders) else loaders
+    return map_loaders(loaders, lambda loader: rebuild(loader) if is_plain(loader) else loader)
+
+
+def flattened(loaders: Any) -> list[Any]:
+    found: list[Any] = []
+    map_loaders(loaders, found.append)
+    return found

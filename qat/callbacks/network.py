@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from qat.config.names import require_module
 from qat.engine.examples import Example, as_examples
-from qat.engine.untouched import keeping_modes, keeping_random_state
+from qat.engine.untouched import leaving_no_mark
 from qat.errors import ConfigError
 
 
@@ -74,6 +74,6 @@ def network_examples(module: LightningModule, network: str, inputs: Any, kwargs:
     hook = module.get_submodule(network).register_forward_pre_hook(
         lambda submodule, args, kwargs: calls.append(Example(args, kwargs).placed_like(submodule)), with_kwargs=True
     )
-    with hook, torch.no_grad(), keeping_modes(module), keeping_random_state(module):
+    with hook, torch.no_grad(), leaving_no_mark(module):
         examples[0].placed_like(module)(module.eval())
     return calls or examples

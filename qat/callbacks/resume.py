@@ -13,7 +13,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from qat.callbacks import loaders
-from qat.errors import CheckpointError, first_line
+from qat.errors import CheckpointError, ConfigError, first_line
 from qat.files import replacing
 
 
@@ -36,19 +36,31 @@ class Resumable(Callback):
     """Makes data order, augmentation and dropout functions of the step, so that a resumed run equals an unbroken one.
 
     On another number of ranks the global batch stays the same. Validation counts each sample once.
+
+    Args:
+        seed: Decides all three. Left out, it is the checkpoint's, or 0 in a new run.
     """
 
-    def __init__(self, seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, seed: int | None = None) -> None:
+        self.given_seed, self.seed = seed, seed or 0
+        self._forget()
+
+    def _forget(self) -> None:
+        #: The samples in one step over all ranks, and the loader's batch size that this came from.
         self.global_batch: int | None = None
+        self.batch_size: int | None = None
+        self.in_mid_epoch = self._resuming = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed, "global_batch": self.global_batch}
+        return {name: getattr(self, name) for name in ("seed", "global_batch", "batch_size", "in_mid_epoch")}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed, self.global_batch = state_dict["seed"], state_dict["global_batch"]
+        vars(self).update({name: state_dict[name] for name in self.state_dict() if name in state_dict})
+        self.seed, self._resuming = self.seed if self.given_seed is None else self.given_seed, True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._forget()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
         rebuilds = [(trainer.fit_loop._data_source, self._for_training)]
@@ -72,20 +84,35 @@ class Resumable(Callback):
                     "a plain DataLoader over an indexed data set, or torchdata's StatefulDataLoader."
                 )
             return loader
-        self.global_batch = self.global_batch or loader.batch_sampler.batch_size * trainer.world_size
+        sharding = loaders.Sharding.of(trainer)
+        global_batch = self._global_batch(loader.batch_sampler.batch_size, loaders.order_of(loader, sharding).stride)
 
         def position() -> tuple[int, int]:
             return trainer.current_epoch, loaders.batches_done(trainer)
 
-        return loaders.for_training(
-            loader, self.global_batch, trainer.global_rank, trainer.world_size, self.seed, position
-        )
+        return loaders.for_training(loader, sharding, global_batch, self.seed, position)
+
+    def _global_batch(self, batch_size: int, ranks: int) -> int:
+        """It follows the loader's batch size, and not the number of ranks that share the loader."""
+        before, resuming = self.global_batch, self._resuming
+        if before is None or (resuming and batch_size * ranks == before):
+            self.global_batch = batch_size * ranks
+        else:
+            self.global_batch = max(before * batch_size // (self.batch_size or batch_size), 1)
+        if resuming and self.in_mid_epoch and self.global_batch != before:
+            raise ConfigError(
+                f"The checkpoint is from the middle of an epoch with batch_size={self.batch_size}, so it cannot carry "
+                f"on with {batch_size}. Keep the batch size until the epoch ends."
+            )
+        self.batch_size, self._resuming = batch_size, False
+        return self.global_batch
 
     def _for_evaluation(self, trainer: Trainer, source: Any) -> Any:
-        rebuild = functools.partial(loaders.for_evaluation, rank=trainer.global_rank, ranks=trainer.world_size)
+        rebuild = functools.partial(loaders.for_evaluation, sharding=loaders.Sharding.of(trainer))
         return loaders.each_plain(type(source).dataloader(source), rebuild)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self.in_mid_epoch = not trainer.is_last_batch and batch_idx + 1 < trainer.num_training_batches
         seed = loaders.derived_seed(self.seed, trainer.current_epoch, batch_idx, trainer.global_rank, 1)
         loaders.seed_host(seed)
         if pl_module.device.type != "cpu":
@@ -98,7 +125,7 @@ class LastCheckpoint(Checkpoint):
     def __init__(self, path: Path, every_n_steps: int) -> None:
         self.path, self.every_n_steps = path, every_n_steps
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step_before = trainer.global_step
 
     def on_train_batch_end(
@@ -109,6 +136,7 @@ class LastCheckpoint(Checkpoint):
         due = trainer.global_step // self.every_n_steps > self._step_before // self.every_n_steps
         if trainer.global_step > self._step_before and not trainer.is_last_batch and (due or terminating):
             trainer.save_checkpoint(self.path, weights_only=False)
+        self._step_before = trainer.global_step
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.save_checkpoint(self.path, weights_only=False)

@@ -1,17 +1,15 @@
 """What Lightning's strategies mean for quantization."""
 
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import torch.distributed as dist
-from lightning.pytorch import Trainer, strategies
+from lightning.pytorch import LightningModule, Trainer, strategies
 from lightning.pytorch.plugins import TorchSyncBatchNorm
 from torch import nn
 
-from qat.engine.simulation import simulation_of
-from qat.errors import ConfigError, ExportError, first_line
-from qat.numerics.ranges import many_ranks
+from qat.engine.simulation import Simulation, simulation_of, simulations_in
+from qat.errors import ConfigError
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -65,27 +63,40 @@ def take_over_batch_norm_sync(trainer: Trainer) -> None:
         trainer.strategy._layer_sync = _SyncInSimulation()  # type: ignore[attr-defined]
 
 
-def on_rank_zero(trainer: Trainer, work: Callable[[], Any]) -> Any:
-    """Runs `work` on rank 0 while the others wait, however long. All get its result, or all fail."""
-    if not many_ranks():
-        return work()
-    # A group of its own: the default one gives up after minutes, and NCCL would keep the GPUs spinning.
-    group: Any = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-    alone: Any = dist.new_group([0], backend="gloo")
-    everyone = dist.GroupMember.WORLD
-    outcome: list[Any] = [None, "it was interrupted"]
+@contextmanager
+def runnable(trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """Lets the module run during `setup`, where `self.device` names the training device but no weight is there yet."""
+    if not is_sharded(trainer):
+        module.to(trainer.strategy.root_device)  # Lightning is about to do that anyway.
+        yield
+        return
+    # The whole model may not fit on the device, so `self.device` goes to the weights for a moment.
+    aware = [each for each in module.modules() if isinstance(each, LightningModule)]
+    for each in aware:
+        each._device = next(module.parameters()).device
     try:
-        if trainer.is_global_zero:
-            dist.GroupMember.WORLD = alone  # A collective in the user's code must not wait for the others.
-            outcome = [work(), None]
-    except Exception as error:
-        outcome = [None, first_line(error)]
-        raise
+        yield
     finally:
-        dist.GroupMember.WORLD = everyone
-        dist.broadcast_object_list(outcome, src=0, group=group)
-        dist.destroy_process_group(group)
-        dist.destroy_process_group(alone)
-    if outcome[1] is not None:
-        raise ExportError(f"The export failed on rank 0: {outcome[1]}")
-    return outcome[0]
+        for each in aware:
+            each._device = trainer.strategy.root_device
+
+
+def _spawns(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+
+def require_prepared_for_spawn(trainer: Trainer, module: LightningModule) -> None:
+    """Lightning hands the main process a state dict, and only a prepared module takes the quantization out of it."""
+    if _spawns(trainer) and not simulations_in(module):
+        raise ConfigError(
+            "With ddp_spawn, ddp_fork or ddp_notebook, the main process would get the weights back without their "
+            "quantization. Call qat.prepare(module, mapping, example_inputs=...) before fit, or use strategy='ddp'."
+        )
+
+
+def require_same_plan_for_spawn(trainer: Trainer, before: Simulation | None, now: Simulation) -> None:
+    if _spawns(trainer) and (before is None or before.plan.quantization() != now.plan.quantization()):
+        raise ConfigError(
+            "With ddp_spawn, ddp_fork or ddp_notebook, the callback must keep the plan that the main process has. "
+            "Give mapping, target and modules to qat.prepare alone."
+        )

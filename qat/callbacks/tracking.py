@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lightning.pytorch.loggers import Logger, WandbLogger
 
-from qat.analysis.comparison import Comparison
+from qat.analysis.explained import Explained
 from qat.analysis.history import History
 from qat.engine.describe import COLUMNS, plan_rows
 from qat.engine.simulation import Simulation
@@ -21,14 +21,8 @@ def log_plan(loggers: Sequence[Logger], simulation: Simulation, step: int) -> No
         logger.log_table("qat/plan", list(COLUMNS), data=[list(row) for row in plan_rows(simulation)], step=step)
 
 
-def log_analysis(
-    loggers: Sequence[Logger],
-    comparison: Comparison,
-    history: History,
-    widths: dict[str, list[float]],
-    page: Path,
-    step: int,
-) -> None:
+def log_analysis(loggers: Sequence[Logger], explained: Explained, history: History, step: int) -> None:
+    comparison, widths, page, _ = explained
     for logger in _wandb(loggers):
         import wandb
 

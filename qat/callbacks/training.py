@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
 from qat.callbacks import companions, loaders, strategies
+from qat.callbacks.batches import LookAhead
 from qat.callbacks.network import choose_network, network_examples, once_built
 from qat.callbacks.tuning import Tuner
 from qat.config.mapping import as_mapping
@@ -68,11 +69,18 @@ class QuantizationAwareTraining(Callback):
         assert self._simulation is not None
         return self._simulation
 
+    @property
+    def calibration(self) -> dict[str, Any] | None:
+        """How many `batches` each rank calibrated on, with a `note` if that was cut short. None if it was not due."""
+        return self._tuner.calibrator.record
+
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         strategies.require_supported(trainer)
         strategies.take_over_batch_norm_sync(trainer)
         if sum(isinstance(callback, type(self)) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ConfigError("Use one QuantizationAwareTraining callback. Its modules= takes several names.")
+        if stage == "fit":
+            strategies.require_prepared_for_spawn(trainer, pl_module)
         self._simulation = None
         once_built(pl_module, strategies.is_sharded(trainer), lambda: self.prepare(trainer, pl_module))
 
@@ -85,10 +93,13 @@ class QuantizationAwareTraining(Callback):
         keeps_plan = keeps_plan and not simulation_of(pl_module).has_new_layers()  # `setup` may build them again.
         self.network, parts = choose_network(pl_module, names)
         network = pl_module.get_submodule(self.network)
-        examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
-        if not (keeps_plan and self.network in prepared):
-            prepare(network, self.mapping, examples, target=self.target, modules=parts)
+        with strategies.runnable(trainer, pl_module):
+            examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
+            if not (keeps_plan and self.network in prepared):
+                prepare(network, self.mapping, examples, target=self.target, modules=parts)
         self.example, self._simulation = examples[0], simulation_of(network)
+        if trainer.state.fn == "fit":
+            strategies.require_same_plan_for_spawn(trainer, prepared.get(self.network), self.simulation)
         if not prepared:
             self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
         hide_ranges_from_ddp(pl_module, self.network)
@@ -112,7 +123,8 @@ class QuantizationAwareTraining(Callback):
             events = [*standard_events(length, **self.epochs, fill_in=not own_start), *events]
         self.schedule = Schedule(events, length, self.calibration_steps)
         self.schedule.check(dict(self.simulation.root.named_modules()), self.simulation.quantized_modules)
-        self.simulation.stepping.manual = True
+        self.simulation.stepping.manual = self.simulation.scheduled = True
+        self._step_before = trainer.global_step
         self._scopes = sorted({"", *(event.scope for event in events)}, key=len)
         self._applied: list[Phase] = []
         self._warned: set[str] = set()
@@ -128,7 +140,6 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._apply_phase(trainer, batch_idx)
-        self._step_before = trainer.global_step
         # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
         self.simulation.observes_in_eval = True
         quantized = any(phase.fake_quant for phase in self._applied)
@@ -137,7 +148,7 @@ class QuantizationAwareTraining(Callback):
         length = self.schedule.length
         ends = following.epoch >= length.epochs or following.step >= length.steps
         last_live = not self._applied[0].freeze_bn and (ends or self._phase(trainer, "", following).freeze_bn)
-        self._tuner.before_step(trainer, batch, quantized, starts, last_live)
+        self._tuner.before_step(trainer, quantized, starts, last_live)
 
     def _quantizes(self) -> bool:
         return any(phase.fake_quant for phase in self.simulation.phases.values())
@@ -174,13 +185,15 @@ class QuantizationAwareTraining(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._tuner.end_step()
+        # Lightning calls this for a batch of None too, which it skips without on_train_batch_start.
         self.simulation.observes_in_eval = False
         stepped = trainer.global_step != self._step_before or companions.refits_statistics(trainer)
+        self._step_before = trainer.global_step
         if stepped and any(phase.observe for phase in self._applied):
             self.simulation.stepping.commit(widen=self._calibrating)
         if stepped:
             self._tuner.after_update()
+        self._tuner.end_step()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if all(phase.fake_quant for phase in self._applied) and (unseen := self.simulation.unseen()):
@@ -198,7 +211,7 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tuner.end_step()
-        self.simulation.stepping.manual = self.simulation.observes_in_eval = False
+        self.simulation.stepping.manual = self.simulation.observes_in_eval = self.simulation.scheduled = False
         companions.pause_model_selection(trainer, False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -209,9 +222,15 @@ class QuantizationAwareTraining(Callback):
         return self._tuner.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._tuner.loaded = dict(state_dict)
+        self._tuner.load_state_dict(state_dict)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if (look_ahead := LookAhead.installed_in(trainer)) is not None:
+            look_ahead.rewind_in(checkpoint)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.ckpt_path is not None:
+            checkpoints.require_intact(trainer.ckpt_path)
         if checkpoints.KEY not in checkpoint:
             return
         average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None

@@ -4,23 +4,21 @@ import functools
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from qat.callbacks import strategies
-from qat.callbacks.sampling import StepInputs, on_all_ranks
+from qat.callbacks.calibration import Calibrator, StepSample
 from qat.config.qconfig import FEW_BITS
 from qat.engine import learning
 from qat.engine.examples import Example
+from qat.engine.overriding import overriding
 from qat.engine.scope import Scope
 from qat.engine.simulation import Simulation
 from qat.engine.stepping import stepped_by
 from qat.errors import ConfigError
-from qat.tuning import statistics
-from qat.tuning.calibration import calibrate_on
 from qat.tuning.distillation import Teacher, distance, looks_untrained
 from qat.tuning.oscillation import OscillationFreezer
 
@@ -33,12 +31,15 @@ class Tuner:
     def __init__(self, batches: int, distill: float, reestimate_bn: bool | None, freeze_oscillations: bool) -> None:
         if not (isinstance(distill, int | float) and 0 <= distill <= 1):
             raise ConfigError(f"distill={distill!r} is not allowed. Use True, or the teacher's share, from 0 to 1.")
-        self.batches, self.share = max(int(batches), 1), 0.5 if distill is True else float(distill)
+        self.calibrator = Calibrator(max(int(batches), 1))
+        self.share = 0.5 if distill is True else float(distill)
         self.reestimate_bn, self.freeze_oscillations = reestimate_bn, freeze_oscillations
         self.teacher: Teacher | None = None
         self.freezer: OscillationFreezer | None = None
         self.loaded: dict[str, Any] = {}
         self.in_step: ExitStack | None = None
+        self.calibrates = False
+        self.sample: StepSample | None = None
 
     def start(self, trainer: Trainer, module: LightningModule, simulation: Simulation) -> None:
         """After the optimizers are built, and before their state is loaded."""
@@ -60,44 +61,53 @@ class Tuner:
         few_bits = any(site.layer and site.layer.spec.bits <= FEW_BITS for site in self.simulation.plan.sites)
         return not self.sharded and (few_bits if self.reestimate_bn is None else self.reestimate_bn)
 
-    def before_step(self, trainer: Trainer, batch: Any, quantized: bool, starts: bool, last_live: bool) -> None:
+    def before_step(self, trainer: Trainer, quantized: bool, starts: bool, last_live: bool) -> None:
         """`starts`: this is the first quantized step. `last_live`: BN statistics stop moving after it."""
+        self.end_step()  # A hook may have skipped the step before.
         simulation, self.in_step = self.simulation, ExitStack()
-        self.inputs: StepInputs | None = None
         self.losses: list[Tensor] = []
-        self.calibrates = starts and not (
-            self.sharded or simulation.adjustments.calibrated or simulation.ranges.state.is_mps
-        )
-        self.wants_inputs = self.calibrates or (last_live and quantized and self._reestimates)
-        self.last_live, self.distills = last_live, bool(self.share and quantized)
+        self.calibrates = self.calibrates or (starts and self.calibrator.applies(simulation, self.sharded))
+        self.reestimates = last_live and quantized and self._reestimates
+        self.distills = bool(self.share and quantized)
         if self.distills and self.teacher is None:
-            if trainer.global_step == 0 and looks_untrained(simulation.root):
-                raise ConfigError(
-                    "distill would learn from a float model that has not been trained. Start from trained weights, "
-                    "or train in float first with quantize_at=1 or later."
-                )
-            simulation.share_statistics(simulation.phases)
-            self.teacher = Teacher(simulation.root)
-            self.teacher.model.load_state_dict(self.loaded.pop("teacher", None) or self.teacher.model.state_dict())
-        if self.wants_inputs:
+            self._make_teacher(trainer)
+        if self.calibrates or self.reestimates:
             self.in_step.enter_context(torch.compiler.set_stance("force_eager"))
-        if self.wants_inputs or self.distills:
-            self.in_step.enter_context(
-                mock.patch.object(simulation, "around", functools.partial(self._around, trainer, batch))
-            )
-        if self.distills:
+        if self.calibrates or self.reestimates or self.distills:
             module = trainer.lightning_module
-            step = functools.wraps(module.training_step)(
-                functools.partial(self._distilling, module, module.training_step)
-            )
-            self.in_step.enter_context(mock.patch.object(module, "training_step", step))
+            step = functools.partial(self._step, trainer, module.training_step)
+            self.in_step.enter_context(overriding(module, training_step=functools.wraps(module.training_step)(step)))
 
-    def _around(self, trainer: Trainer, batch: Any, scope: Scope, call: Example, run: Callable[[], Any]) -> Any:
-        if self.wants_inputs:
-            self.wants_inputs = False
-            if on_all_ranks(scope.key == "", trainer):
-                self.inputs = StepInputs(trainer, batch, call)
-                self._calibrate(self.inputs)
+    def _make_teacher(self, trainer: Trainer) -> None:
+        simulation = self.simulation
+        if trainer.global_step == 0 and looks_untrained(simulation.root):
+            raise ConfigError(
+                "distill would learn from a float model that has not been trained. Start from trained weights, "
+                "or train in float first with quantize_at=1 or later."
+            )
+        simulation.share_statistics(simulation.phases)
+        self.teacher = Teacher(simulation.root)
+        if stored := self.loaded.pop("teacher", None):
+            self.teacher.model.load_state_dict(stored)
+
+    def _step(self, trainer: Trainer, step: Callable[..., Any], /, *args: Any) -> Any:
+        """Stands in for `training_step`, in the steps that need more than that."""
+        if (self.calibrates or self.reestimates) and self.sample is None:
+            self.sample = StepSample(trainer, self.simulation, step, args)
+        if self.calibrates and self.sample is not None:
+            self.calibrates = not self.calibrator.calibrate(self.sample)
+        if not (self.calibrates or self.distills):
+            return step(*args)
+        result: Any = 0.0
+        with self.simulation.intercepting(self._around), suppress(_Distilled):
+            result = step(*args)
+        self.calibrates = False
+        return self._with_distillation(trainer.lightning_module, result) if self.distills else result
+
+    def _around(self, scope: Scope, call: Example, run: Callable[[], Any]) -> Any:
+        if self.calibrates:
+            self.calibrates = False
+            self.calibrator.calibrate_on_call(self.simulation, scope, call)
         if not (self.distills and self.teacher and torch.is_grad_enabled()):
             return run()
         target, output = self.teacher.predict(call, scope.name, scope.method), run()
@@ -106,48 +116,39 @@ class Tuner:
             raise _Distilled
         return output
 
-    def _calibrate(self, inputs: StepInputs) -> None:
-        simulation = self.simulation
-        # One batch is no match for the extremes that the float steps before it have collected.
-        better = inputs.found or simulation.ranges.none_seen()
-        if self.calibrates and on_all_ranks(
-            better and not statistics.has_untrained_statistics(simulation), inputs.trainer
-        ):
-            simulation.share_statistics(simulation.phases)
-            calibrate_on(simulation, inputs.examples(self.batches), simulation.scopes[""])
-
-    def _distilling(self, module: LightningModule, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result: Any = 0.0
-        with suppress(_Distilled):
-            result = step(*args, **kwargs)
-        self.distills = False  # Backward may call parts again, for activation checkpointing.
+    def _with_distillation(self, module: LightningModule, result: Any) -> Any:
+        losses, self.losses = self.losses, []
         if result is None:
             return None
-        if not self.losses:
+        if not losses:
             raise ConfigError("distill has nothing to compare: training_step never calls the quantized module.")
-        taught = torch.stack(self.losses).mean()
+        taught = torch.stack(losses).mean()
         module.log("qat/distillation", taught, batch_size=1)
         own = result["loss"] if isinstance(result, Mapping) else result
         loss = (1 - self.share) * own + self.share * taught
         return {**result, "loss": loss} if isinstance(result, Mapping) else loss
 
-    def end_step(self) -> None:
-        if self.in_step is not None:
-            self.in_step.close()
-        self.in_step, self.losses = None, []
-
     def after_update(self) -> None:
         """After the optimizer has stepped and the ranges have moved."""
-        simulation, inputs, self.inputs = self.simulation, self.inputs, None
         if self.freezer is not None:
             self.freezer.state = self.loaded.pop("oscillations", self.freezer.state)
             self.freezer.step()
-        if self.last_live and self._reestimates and inputs is not None and inputs.found:
-            modules = statistics.batch_norms(simulation).items()
-            live = [m for name, m in modules if m.training and not simulation.phases[name].freeze_bn]
-            if live:
-                statistics.reestimate_on(simulation, live, inputs.examples(self.batches), simulation.scopes[""])
+        if self.reestimates and self.sample is not None:
+            self.calibrator.reestimate(self.sample)
+
+    def end_step(self) -> None:
+        if self.in_step is not None:
+            self.in_step.close()
+        self.in_step, self.sample = None, None
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"teacher": self.teacher.model.state_dict()} if self.teacher else {}
-        return {**state, **({"oscillations": self.freezer.state} if self.freezer else {}), **self.loaded}
+        state: dict[str, Any] = {"calibration": self.calibrator.record}
+        if self.teacher is not None:
+            state["teacher"] = self.teacher.model.state_dict()
+        if self.freezer is not None:
+            state["oscillations"] = self.freezer.state
+        return {**state, **self.loaded}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.loaded = dict(state)
+        self.calibrator.record = self.loaded.pop("calibration", None)

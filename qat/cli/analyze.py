@@ -3,25 +3,26 @@
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
 
 from qat.analysis.budget import Unit, least_in_float, ranked_units
 from qat.analysis.comparison import compare_replica
-from qat.analysis.explained import export_explained
 from qat.analysis.page import write_page
-from qat.cli import display, experiment, stored
-from qat.cli.opening import Opened, open_checkpoint
+from qat.cli import display, experiment
+from qat.cli.job import Job
+from qat.cli.opening import Opened, calibrate, open_checkpoint
+from qat.cli.references import escaped
 from qat.cli.schema import Config, QConfigs
+from qat.cli.trained import scratch_report
 from qat.engine.examples import Example
 from qat.engine.replica import cpu_replica, switch_to_int8
 from qat.engine.simulation import simulation_of
-from qat.errors import ConfigError
-from qat.export.report import Limits, Report
+from qat.errors import ConfigError, printable
+from qat.export.destination import read_report
+from qat.export.report import Report
 from qat.files import replacing
-from qat.tuning.calibration import calibrate
 
 #: The comparison runs on the first training batches.
 _COMPARED_BATCHES = 2
@@ -39,15 +40,13 @@ def _with_floats(qconfig: QConfigs, units: Sequence[Unit]) -> dict[str, Any]:
     return section
 
 
-def _search(
-    config: Config, opened: Opened, report: Report, units: list[Unit], inputs: list[Example]
-) -> tuple[Any, str]:
+def _search(config: Config, opened: Opened, report: Report, units: list[Unit], steps: list[Example]) -> tuple[Any, str]:
     """(the qconfig section that meets the budget, a sentence about it)."""
-    (monitor, mode), module, evaluate = (
-        experiment.monitored(config, opened.built),
-        opened.built.module,
-        opened.evaluator(),
-    )
+    monitor, mode = experiment.monitored(config, opened.built)
+    module, set_up_task = opened.built.module, opened.export().task
+    if set_up_task is None:
+        raise ConfigError("budget needs validation data. Add data=NAME.")
+    evaluate = set_up_task(module).evaluate
     assert monitor is not None and config.budget is not None
     reference, scores = report.metrics["float"][monitor], {(): report.metrics["int8"][monitor]}
     allowed = config.budget * max(1, abs(reference))
@@ -55,10 +54,12 @@ def _search(
     def meets(chosen: Any) -> bool:
         if chosen not in scores:
             trial = cpu_replica(module)
-            calibrate(opened.prepare(trial, QConfigs(**_with_floats(opened.qconfig, chosen))), inputs)
+            calibrate(opened.prepare(trial, QConfigs(**_with_floats(opened.qconfig, chosen))), steps)
             switch_to_int8(trial)
             scores[chosen] = evaluate(trial)[monitor]
-            print(f"{len(chosen)} of {len(units)} layers in float: {monitor} {scores[chosen]:.4g}", flush=True)
+            print(
+                f"{len(chosen)} of {len(units)} layers in float: {printable(monitor)} {scores[chosen]:.4g}", flush=True
+            )
         return (reference - scores[chosen]) * (1 if mode == "max" else -1) <= allowed + 1e-9
 
     chosen: Any = least_in_float(units, meets)
@@ -73,26 +74,26 @@ def _search(
     return _with_floats(opened.qconfig, chosen), f"{sentence}, within {config.budget:g} of the float {reference:.4g}."
 
 
-def analyze(config: Config) -> None:
+def analyze(job: Job, config: Config) -> None:
     folder = Path(config.output or Path(config.run_dir or "", "analysis"))
-    opened = open_checkpoint(config, needs_data=True)
-    if config.budget is not None and experiment.monitored(config, opened.built)[0] is None:
-        raise ConfigError("budget needs to know which metric. Add export.monitor=NAME.")
-    module, limits = opened.built.module, Limits(**experiment.export_limits(config, opened.built))
-    inputs = opened.training_inputs(max(config.schedule.calibration_steps, 1))
-    with TemporaryDirectory() as scratch:
-        path = Path(scratch, f"model.{config.export.format}")
-        report, _, _ = export_explained(module, opened.network, path, opened.example, limits, opened.evaluator())
-    comparison, advice = compare_replica(simulation_of(module), inputs[:_COMPARED_BATCHES]), ""
-    display.show_report(report)
-    display.show_ranking(comparison)
-    if config.budget is not None:
-        section, advice = _search(config, opened, report, ranked_units(simulation_of(module).plan, comparison), inputs)
-        with replacing(folder / "qconfig" / "analyzed.yaml") as file:
-            file.write_text(yaml.safe_dump(stored.escaped(section), sort_keys=False), "utf-8")
-        start = [f"init_from={config.checkpoint}"] if config.checkpoint else []
-        command = shlex.join(["--config-dir", str(folder), "qconfig=analyzed", *start])
-        print(f"{advice}\nTo train that, add to your qat train command: {command}")
-    Report(report, **comparison).save(folder / "analysis.json")
-    write_page(folder / "report.html", report, comparison, advice=advice)
-    print(f"Wrote {folder / 'report.html'}")
+    page, figures = folder / "report.html", folder / "analysis.json"
+    if (page.exists() or figures.exists()) and read_report(folder / "analysis") is None:
+        raise ConfigError(f"{folder} holds files that the analysis would overwrite. Choose another output=FOLDER.")
+    with open_checkpoint(job, config, needs_data=True) as opened:
+        if config.budget is not None and experiment.monitored(config, opened.built)[0] is None:
+            raise ConfigError("budget needs to know which metric. Add export.monitor=NAME.")
+        simulation, steps = simulation_of(opened.built.module), opened.training_steps()
+        report = scratch_report(opened)
+        comparison, advice = compare_replica(simulation, opened.network_calls(steps, _COMPARED_BATCHES)), ""
+        display.show_report(report)
+        display.show_ranking(comparison)
+        if config.budget is not None:
+            section, advice = _search(config, opened, report, ranked_units(simulation.plan, comparison), steps)
+            with replacing(folder / "qconfig" / "analyzed.yaml") as file:
+                file.write_text(OmegaConf.to_yaml(escaped(section)), "utf-8")
+            start = [f"init_from={config.checkpoint}"] if config.checkpoint else []
+            command = shlex.join(["--config-dir", str(folder), "qconfig=analyzed", *start])
+            print(f"{printable(advice)}\nTo train that, add to your qat train command: {command}")
+    Report(report, **comparison).save(figures)
+    write_page(page, report, comparison, advice=advice)
+    print(f"Wrote {page}")

@@ -8,11 +8,12 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
 
-from qat.cli import ranks
-from qat.cli.schema import validated
-from qat.errors import ConfigError, QatError
+from qat.cli import effects, ranks
+from qat.cli.cluster import detect_cluster, limit_threads
+from qat.cli.job import Job
+from qat.cli.schema import Config, validated
+from qat.errors import QatError, ReportNote
 
 #: Libraries' advice that does not apply to how this command uses them.
 _NOISE = (
@@ -20,21 +21,13 @@ _NOISE = (
     ".*is smaller than the logging interval",
     ".*Checkpoint directory .* exists and is not empty",
     ".*LeafSpec",
-    # The closing table has these notes.
-    "int8 is slower than float|The first input|The evaluation |The int8 outputs|Do not run|Plain torch",
     ".*`srun` command is available",
     ".*module.s. in eval mode at the start of training",
 )
-_ONLY_FOR = {
-    "checkpoint": "convert, evaluate, analyze and plan",
-    "file": "evaluate",
-    "output": "convert and analyze",
-    "budget": "analyze",
-}
 
 
 @functools.cache
-def _imported(command: str) -> Callable[..., None]:
+def _imported(command: str) -> Callable[[Job, Config], None]:
     """torch and Lightning make millions of lasting objects, which the garbage collector would walk again and again."""
     gc.disable()
     try:
@@ -45,21 +38,20 @@ def _imported(command: str) -> Callable[..., None]:
     return getattr(module, command)
 
 
-def run_command(command: str, values: dict[str, Any], import_paths: list[str]) -> None:
-    config = validated(values)
-    for key, commands in _ONLY_FOR.items():
-        if command == "train" and key in values:
-            raise ConfigError(f"{key}= is for qat {commands}. To train on, use init_from=FILE or resume=true.")
-    sys.path.extend(path for path in import_paths if path not in sys.path)
+def run_command(job: Job) -> None:
+    config = validated(job.values)
+    effects.require_effect(job, config)
+    cluster = detect_cluster() if job.command == "train" else None
+    sys.path.extend(path for path in job.import_paths if path not in sys.path)
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
+    warnings.filterwarnings("ignore", category=ReportNote)  # The closing table has them.
     logging.getLogger("torch.utils.cpp_extension").disabled = True
-    run = _imported(command)
-    if command != "train":
-        return run(config)
+    run = _imported(job.command)
+    limit_threads(cluster)
     try:
-        run(config, values, import_paths)
+        run(job, config)
     except QatError:
-        if (cluster := ranks.cluster()) is not None and cluster.rank > 0:
+        if cluster is not None and cluster.rank > 0:
             time.sleep(ranks.GRACE_SECONDS + 2)  # Rank 0 most likely says the same, and we are stopped first.
         raise

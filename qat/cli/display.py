@@ -12,13 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 from qat.analysis.comparison import COLUMNS, Comparison, shown
+from qat.errors import printable
 from qat.export.report import VARIANTS, Report
 
 
 class LiveBar(RichProgressBar):
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         """Without the logger's version, to fit 80 columns."""
-        return {name: value for name, value in super().get_metrics(trainer, pl_module).items() if name != "v_num"}
+        metrics = super().get_metrics(trainer, pl_module)
+        return {printable(name): value for name, value in metrics.items() if name != "v_num"}
 
 
 class EpochLines(ProgressBar):
@@ -30,7 +32,7 @@ class EpochLines(ProgressBar):
     disable = enable
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics = "  ".join(f"{name} {value:.4g}" for name, value in trainer.progress_bar_metrics.items())
+        metrics = "  ".join(f"{printable(name)} {value:.4g}" for name, value in trainer.progress_bar_metrics.items())
         if trainer.is_global_zero:
             print(f"epoch {trainer.current_epoch}  {metrics}", flush=True)
 
@@ -39,7 +41,7 @@ def _cell(value: Any) -> Text:
     """As Text, so that brackets in a user's metric name are not read as markup."""
     if isinstance(value, float):
         return Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}")
-    return Text("" if value is None else str(value))
+    return Text("" if value is None else printable(str(value)))
 
 
 def _show(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -66,6 +68,9 @@ def show_ranking(comparison: Comparison, most: int = 10) -> None:
 
 def show_report(report: Report, path: Path | None = None) -> None:
     _show(VARIANTS, report.comparison())
+    if on_all := (report.validation or {}).get("metrics"):
+        print(f"On all {report.validation['samples']:,} validation samples:")
+        show_metrics(on_all)
     agreement = report.agreement
     top1 = "" if agreement["top1"] is None else f", same top class on {agreement['top1']:.1%}"
     error, limit = agreement["relative_error"], agreement["tolerance"]
@@ -75,6 +80,6 @@ def show_report(report: Report, path: Path | None = None) -> None:
     if len(report.runtimes) > 1:
         print(f"Fastest runtime: {report.fastest_runtime}")
     for note in report.notes:
-        print(f"Note: {note}")
+        print(f"Note: {printable(note)}")
     if path is not None:
         print(f"Wrote and checked {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")

@@ -3,28 +3,23 @@
 import functools
 import inspect
 import re
-import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
 
 import torch
 import yaml
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningModule
 from torch import nn
 
-from qat.cli import targets
+from qat.callbacks.evaluation import MAX_SAMPLES
+from qat.cli import effects, targets
+from qat.cli.job import Job
 from qat.cli.schema import Config, Grid, QConfigs, Rule
 from qat.config.mapping import QConfigMapping
 from qat.config.qconfig import PARTS, QConfig
-from qat.engine.examples import Example
-from qat.engine.structure import map_tensors
-from qat.errors import ConfigError, DataError
-from qat.tasks.classification import Classification, split_batch
-
-#: What a data module may tell a model's constructor.
-_DATA_FACTS = ("num_classes", "in_channels")
+from qat.errors import ConfigError
+from qat.tasks.classification import Classification
 
 
 @dataclass
@@ -34,6 +29,8 @@ class Experiment:
     modules: list[str]
     #: The model that the config names, which `module` may wrap.
     model: nn.Module
+    #: The config's sections that the module has no use for.
+    unused: tuple[str, ...] = ()
 
 
 def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
@@ -65,61 +62,50 @@ def mapping_from(section: QConfigs) -> QConfigMapping:
     return mapping
 
 
-def build_data(config: Config) -> LightningDataModule | None:
-    if not config.data:
-        return None
-    data = targets.build("data", config.data)
-    if not isinstance(data, LightningDataModule):
-        raise ConfigError(f"data._target_ gives a {type(data).__name__}. It must give a LightningDataModule.")
-    return data
-
-
-def set_up(data: LightningDataModule | None) -> dict[str, Any]:
-    """Loads the data, and returns what a model may want to know about it."""
-    if data is not None:
-        data.prepare_data()
-        data.setup("fit")
-    return {name: int(getattr(data, name)) for name in _DATA_FACTS if getattr(data, name, None) is not None}
-
-
-def build_experiment(config: Config, facts: dict[str, Any], with_weights: bool) -> Experiment:
+def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weights: bool) -> Experiment:
     """Without `with_weights` a checkpoint will supply them, so none are downloaded."""
     section = config.model
     if not with_weights and section.get("pretrained") is True and section["_target_"].startswith("qat.tasks."):
         section = {**section, "pretrained": False}
     optimizer = functools.partial(_optimizer, config.optimizer)
-    optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
+    if config.optimizer:
+        optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
     model = targets.build("model", section, {**facts, "optimizer": optimizer})
-    if isinstance(model, LightningModule):
-        default = yaml.safe_load((resources.files("qat.conf") / "optimizer" / "adamw.yaml").read_bytes())
-        if config.optimizer != default and "optimizer" not in inspect.signature(type(model)).parameters:
-            warnings.warn(f"optimizer.* has no effect: {type(model).__name__} configures its own.", stacklevel=1)
-        return Experiment(model, config.qconfig.only, model)
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
-    if config.qconfig.only:
+    if not job.from_stored:
+        _require_recurrent_layers(config.qconfig, model)
+    if isinstance(model, LightningModule):
+        built = Experiment(model, config.qconfig.only, model, _unused_sections(job, config, type(model).__name__))
+    elif config.qconfig.only:
         raise ConfigError("qconfig.only is for a LightningModule. Use qconfig.modules.NAME=float to leave parts out.")
-    return Experiment(targets.build("task", config.task, model=model, optimizer=optimizer), ["model"], model)
+    else:
+        built = Experiment(targets.build("task", config.task, model=model, optimizer=optimizer), ["model"], model)
+    effects.require_a_metric(job, monitored(config, built)[0])
+    return built
+
+
+def _unused_sections(job: Job, config: Config, name: str) -> tuple[str, ...]:
+    job.refuse(("task",), f"{name} is a LightningModule, and has its own steps. Leave it out.")
+    if "optimizer" in targets.parameters_of("model", config.model) and "optimizer" not in config.model:
+        return ("task",)
+    remedy = "Set it in the module, or give its constructor an `optimizer` argument."
+    job.refuse(("optimizer",), f"{name} configures its own optimizer. {remedy}")
+    default = yaml.safe_load((resources.files("qat.conf") / "optimizer" / "adamw.yaml").read_bytes())
+    if job.command == "train" and not job.from_stored and config.optimizer != default:
+        raise ConfigError(f"The recipe's optimizer has no effect here: {name} configures its own. {remedy}")
+    return ("task", "optimizer")
+
+
+def _require_recurrent_layers(section: QConfigs, model: nn.Module) -> None:
+    if not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
+        for key, rule in (("qconfig", section), *effects.rules_in(section)):
+            for name in sorted(rule.model_fields_set & {*PARTS, "split_gates"}):
+                raise ConfigError(f"{key}.{name} has no effect here: the model has no recurrent layer. Leave it out.")
 
 
 def _optimizer(section: dict[str, Any], params: Any) -> torch.optim.Optimizer:
     return targets.build("optimizer", section, params=list(params))
-
-
-def example_for(experiment: Experiment, data: LightningDataModule | None) -> Example | None:
-    """One sample of the training data, or None if the module brings its own example."""
-    if experiment.module.example_input_array is not None:
-        return None
-    if data is None:
-        raise ConfigError("With data=none, the LightningModule needs an example_input_array.")
-    loader: Any = data.train_dataloader()
-    if (batch := next(iter(loader), None)) is None:
-        raise DataError("The training data is empty, or smaller than one batch. Lower data.batch_size.")
-    if experiment.model is not experiment.module or isinstance(batch, Mapping):
-        example = split_batch(batch)[0]
-    else:
-        example = Example((batch[0] if isinstance(batch, tuple | list) else batch,), {})
-    return map_tensors(lambda x: x[:1].clone() if x.dim() else x, example)
 
 
 def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
@@ -134,3 +120,10 @@ def export_limits(config: Config, experiment: Experiment) -> dict[str, Any]:
     monitor, mode = monitored(config, experiment)
     limits = config.export.model_dump(include={"tolerance", "metric_tolerance", "max_drop", "runtimes"})
     return {**limits, "monitor": monitor, "higher_is_better": mode == "max"}
+
+
+def max_samples(job: Job, config: Config) -> int | None:
+    """`qat evaluate` is there to score the whole validation set."""
+    if job.command == "evaluate":
+        return config.export.max_samples if "export.max_samples" in job.given else None
+    return config.export.max_samples if "max_samples" in config.export.model_fields_set else MAX_SAMPLES

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 
-from qat.errors import QatError
+from qat.errors import QatError, printable
 
 COMMANDS = {
     "train": ("train with QAT, then export and check the int8 model", "qat train recipe=digits trainer.devices=2"),
@@ -60,7 +60,7 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except QatError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

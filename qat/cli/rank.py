@@ -6,4 +6,4 @@ from qat.cli.ranks import receive_job
 
 if __name__ == "__main__":
     with reporting_errors():
-        run_command("train", **receive_job())
+        run_command(receive_job())

@@ -9,35 +9,14 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import asdict
+from typing import Any
+
+from qat.cli.cluster import LAUNCHED, usable_cores
+from qat.cli.job import Job
 
 #: After one rank fails, the others get this long to stop by themselves.
 GRACE_SECONDS = 3.0
-_CHILD = "QAT_LAUNCHED_RANK"
-
-
-@dataclass(frozen=True)
-class Cluster:
-    """Processes that someone has started already."""
-
-    launcher: Literal["torchrun", "slurm", "qat"]
-    rank: int
-    per_node: int
-    nodes: int
-
-
-def cluster() -> Cluster | None:
-    env = os.environ
-    if _CHILD in env or "TORCHELASTIC_RUN_ID" in env:
-        per_node = int(env["LOCAL_WORLD_SIZE"])
-        return Cluster(
-            "qat" if _CHILD in env else "torchrun", int(env["RANK"]), per_node, int(env["WORLD_SIZE"]) // per_node
-        )
-    if int(env.get("SLURM_NTASKS", 1)) > 1 and "SLURM_PROCID" in env:
-        nodes = int(env.get("SLURM_NNODES", 1))
-        return Cluster("slurm", int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"]) // nodes, nodes)
-    return None
 
 
 def free_port() -> int:
@@ -45,12 +24,12 @@ def free_port() -> int:
         return server.getsockname()[1]
 
 
-def launch(count: int, job: dict[str, Any]) -> int:
+def launch(count: int, job: Job) -> int:
     """Runs `count` ranks on this machine, and returns the exit status of the first that fails."""
     shared = {
-        "OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // count, 1)),
+        "OMP_NUM_THREADS": str(max(usable_cores() // count, 1)),
         **os.environ,
-        **{_CHILD: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"},
+        **{LAUNCHED: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NODE_RANK": "0"},
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
     }
     children = []
@@ -66,7 +45,7 @@ def launch(count: int, job: dict[str, Any]) -> int:
     try:
         for child in children:
             assert child.stdin is not None
-            child.stdin.write(json.dumps(job).encode() + b"\n")
+            child.stdin.write(json.dumps(asdict(job)).encode() + b"\n")
             child.stdin.flush()
         return _wait(children)
     finally:
@@ -88,9 +67,9 @@ def _wait(children: list[subprocess.Popen[bytes]]) -> int:
         time.sleep(0.05)
 
 
-def receive_job() -> dict[str, Any]:
+def receive_job() -> Job:
     """In a launched rank: reads the job, and from then on exits as soon as the launcher is gone."""
-    job = json.loads(sys.stdin.buffer.readline())
+    job = Job(**json.loads(sys.stdin.buffer.readline()))
 
     def exit_with_launcher() -> None:
         os.read(0, 1)  # Returns when the pipe closes, which even SIGKILL does.

@@ -7,35 +7,57 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from qat.cli import ranks, run_folder, stored
+from qat.cli import resuming, run_folder, stored
+from qat.cli.job import is_under
 from qat.engine.examples import Example
 from qat.engine.structure import map_tensors
 from qat.errors import ConfigError, nearest
 
 
 class RunRecord(Callback):
-    """Writes the config, and puts into each checkpoint what `qat convert` needs to rebuild the model."""
+    """Writes the config, and puts into each checkpoint what `qat convert` needs to rebuild the model.
 
-    def __init__(self, config: dict[str, Any], folder: Path, facts: dict[str, Any], example: Example | None) -> None:
-        self.config, self.folder = config, folder
-        self.run_id = (folder / run_folder.ID_FILE).read_text()
-        # Only the example's shapes are kept: a checkpoint should carry no training data.
-        blank = None if example is None else tuple(map_tensors(torch.ones_like, example))
-        self.entry = {"config": config, "facts": facts, "example": blank, "wandb_run_id": self.run_id}
-        if not (folder / "checkpoints" / "last.ckpt").exists():
-            self._write()
+    Args:
+        config: The config to store.
+        folder: The run's folder.
+        changed: The keys that a resumed run has changed. None for a new run.
+    """
 
-    def _write(self) -> None:
-        if (cluster := ranks.cluster()) is None or cluster.rank == 0:
+    def __init__(self, config: dict[str, Any], folder: Path, changed: list[str] | None) -> None:
+        self.config, self.folder, self.changed = config, folder, changed
+        self.run_id = run_folder.run_id(folder)
+        self.facts: dict[str, Any] = {}
+        self.example: tuple[Any, ...] | None = None
+        self._trained = False
+
+    def keep_shapes_of(self, example: Example) -> None:
+        """A checkpoint should carry no training data."""
+        self.example = tuple(map_tensors(torch.ones_like, example))
+
+    def _write(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
             run_folder.write_config(self.folder, self.config)
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self.changed is None:
+            self._write(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._write()  # A resume replaces the config only now, when it has proved to fit the checkpoint.
+        self._trained = True
+        self._write(trainer)  # A resume replaces the config only now, when it has proved to fit the checkpoint.
         for logger in trainer.loggers:
             logger.log_hyperparams(self.config)
 
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._trained:
+            return
+        for key in (key for key in self.changed or () if not is_under(key, *resuming.CIRCUMSTANCES)):
+            raise ConfigError(f"{key} has no effect here: the run has ended. Raise trainer.max_epochs to train on.")
+        self._write(trainer)
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[stored.CHECKPOINT_KEY] = self.entry
+        entry = {"config": self.config, "facts": self.facts, "example": self.example, "wandb_run_id": self.run_id}
+        checkpoint[stored.CHECKPOINT_KEY] = entry
 
 
 class BestCheckpoint(ModelCheckpoint):
@@ -57,8 +79,12 @@ class BestCheckpoint(ModelCheckpoint):
 
     def check_monitor_top_k(self, trainer: Trainer, current: torch.Tensor | None = None) -> bool:
         """A tie goes to the later epoch, which has trained for longer as int8."""
-        ties = current is not None and self.best_model_score is not None and bool(current == self.best_model_score)
-        return super().check_monitor_top_k(trainer, current) or ties
+        if current is None or self.best_model_score is None:
+            return super().check_monitor_top_k(trainer, current)
+        best = self.best_model_score.to(current.device)
+        as_good = current >= best if self.mode == "max" else current <= best
+        # Saving is a collective, and a metric that is logged without `sync_dist` differs between ranks.
+        return trainer.strategy.reduce_boolean_decision(bool(as_good))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The run's folder may have moved, and Lightning would then forget the best score."""

@@ -9,8 +9,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
+from omegaconf import OmegaConf
 
 from qat.cli.schema import Config
 from qat.cli.stored import CONFIG_FILE
@@ -36,6 +36,12 @@ def _new_folder() -> Path:
     return folder
 
 
+def checkpoint_to_resume(folder: Path) -> Path | None:
+    """A run that is killed between its first two saves has only `best.ckpt`."""
+    candidates = (folder / "checkpoints" / name for name in ("last.ckpt", "best.ckpt"))
+    return next((path for path in candidates if path.exists()), None)
+
+
 def _require_free(folder: Path, resume: bool | str) -> None:
     is_run = (folder / ID_FILE).exists()
     if resume is True and not is_run:
@@ -45,6 +51,12 @@ def _require_free(folder: Path, resume: bool | str) -> None:
         raise ConfigError(f"{folder} holds files that a run would overwrite. Choose another run_dir.")
     if results and not resume:
         raise ConfigError(f"{folder} holds another run. Add resume=true to carry it on, or choose another run_dir.")
+    if results and not (checkpoint_to_resume(folder) and (folder / CONFIG_FILE).exists()):
+        lost = CONFIG_FILE if checkpoint_to_resume(folder) else "last.ckpt"
+        raise ConfigError(
+            f"The run in {folder} has lost its {lost}, and starting again would overwrite its results. "
+            "Put that back, or choose another run_dir."
+        )
 
 
 @contextmanager
@@ -55,6 +67,7 @@ def claimed(config: Config) -> Iterator[Path]:
             _require_free(folder, config.resume)
             folder.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(folder / _LOCK, timeout=_LOCK_WAIT_SECONDS))
+            _require_free(folder, config.resume)  # A run may have ended there while we waited.
         except Timeout:
             raise ConfigError(f"A run is going on in {folder}. Stop it, or choose another run_dir.") from None
         except OSError as error:
@@ -65,9 +78,13 @@ def claimed(config: Config) -> Iterator[Path]:
         yield folder
 
 
+def run_id(folder: Path) -> str:
+    return (folder / ID_FILE).read_text()
+
+
 def write_config(folder: Path, values: dict[str, Any]) -> None:
     with replacing(folder / CONFIG_FILE) as scratch:
-        scratch.write_text(yaml.safe_dump(values, sort_keys=False))
+        scratch.write_text(OmegaConf.to_yaml(values), "utf-8")
 
 
 def agree(store: Any, rank: int, claim: Callable[[], Path]) -> Path:

@@ -1,6 +1,7 @@
 """The typed config. A wrong key or value fails here, before torch is even imported."""
 
 from typing import Annotated, Any, Literal, get_args
+from urllib.parse import unquote
 
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -64,7 +65,8 @@ def _as_rules(rules: Any) -> Any:
         return rules
     merged: dict[str, Any] = {}
     for key, rule in rules.items():
-        name, settings = str(key).removeprefix(NAME_GUARD), _as_settings(rule)
+        name = unquote(key.removeprefix(NAME_GUARD)) if str(key).startswith(NAME_GUARD) else str(key)
+        settings = _as_settings(rule)
         merged[name] = {**merged.get(name, {}), **settings} if isinstance(settings, dict) else settings
     return merged
 
@@ -131,6 +133,8 @@ class Export(Section):
     tolerance: NonNegativeFloat | None = None
     metric_tolerance: NonNegativeFloat = 0.01
     max_drop: NonNegativeFloat | None = 0.05
+    #: The file runs on at most this many validation samples. Left out, that is 10,000, and all in `qat evaluate`.
+    max_samples: PositiveInt | None = None
     #: The metric that picks the best checkpoint, and that the limits apply to.
     monitor: str | None = None
     mode: Literal["max", "min"] | None = None
@@ -139,8 +143,9 @@ class Export(Section):
 class Config(Section):
     model: dict[str, Any]
     data: dict[str, Any] | None = None
-    task: dict[str, Any]
-    optimizer: dict[str, Any]
+    #: A run of a LightningModule that has no use for these two stores neither.
+    task: dict[str, Any] = {}
+    optimizer: dict[str, Any] = {}
     trainer: dict[str, Any] = {}
     qconfig: QConfigs = QConfigs()
     schedule: Schedule = Schedule()
@@ -160,7 +165,8 @@ class Config(Section):
     budget: NonNegativeFloat | None = None
     file: str | None = None
     trust_checkpoint: bool = False
-    #: The config groups that the run's first command chose.
+    #: These two are written by the command: the version of a stored config, and the config groups that were chosen.
+    format_version: int | None = None
     choices: list[str] = []
 
 

@@ -1,23 +1,25 @@
 """Builds what a config section names by `_target_`, after checking its arguments against the signature."""
 
 import inspect
+import logging
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import hydra.utils
 import pydantic
 from hydra.errors import InstantiationException
 
-from qat.cli.stored import escaped
+from qat.cli.references import escaped
 from qat.errors import ConfigError, QatError, first_line, nearest
 
 
 def locate(name: str, section: dict[str, Any]) -> Any:
     if "_target_" not in section:
         raise ConfigError(f"{name} names nothing to build. Add {name}._target_=package.module.Class.")
+    logging.getLogger("hydra.utils").disabled = True  # It logs the error that it raises.
     try:
-        return hydra.utils._locate(section["_target_"])
+        return hydra.utils.get_object(section["_target_"])
     except (ImportError, ValueError) as error:
         raise ConfigError(
             f"{name}._target_={section['_target_']} cannot be imported ({first_line(error.__cause__ or error)}). "
@@ -54,6 +56,10 @@ def check_arguments(name: str, target: Callable[..., Any], arguments: dict[str, 
                 raise ConfigError(f"{name}.{key}={value!r} is not allowed. It must be {expected}.")
         elif not takes_any and not key.startswith("_"):
             raise ConfigError(f"{name}.{key} is not a setting of {target.__name__}. {nearest(key, parameters)}")
+
+
+def parameters_of(name: str, section: dict[str, Any]) -> Collection[str]:
+    return inspect.signature(locate(name, section)).parameters
 
 
 def build(name: str, section: dict[str, Any], offered: dict[str, Any] | None = None, **given: Any) -> Any:

@@ -1,73 +1,108 @@
 """`qat convert`, `qat evaluate` and `qat plan`. They run on the CPU."""
 
-import itertools
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from unittest import mock
 
-from qat.analysis.comparison import Comparison
-from qat.analysis.explained import export_explained
-from qat.analysis.page import write_page
+import torch
+
+from qat.analysis.explained import Reporting, export_explained, require_room
 from qat.cli import display, experiment
+from qat.cli.job import Job
 from qat.cli.opening import Opened, open_checkpoint
 from qat.cli.schema import Config
 from qat.engine.describe import describe
 from qat.engine.simulation import simulation_of
 from qat.errors import DataError, ExportError
+from qat.export.agreement import Agreement
+from qat.export.destination import Destination
 from qat.export.formats import format_of, load
-from qat.export.report import Limits, Report
+from qat.export.open_file import OpenFile
+from qat.export.pipeline import FailedCheck, write_and_check
+from qat.export.report import Report
+from qat.export.runtime import weights_digest
+from qat.export.serving import Serving
+from qat.export.task import score
+from qat.export.verification import COMPARED_SAMPLES
 
 
-def _export(config: Config, opened: Opened, path: Path) -> tuple[Report, Comparison]:
-    limits, module = Limits(**experiment.export_limits(config, opened.built)), opened.built.module
-    report, comparison, failure = export_explained(
-        module, opened.network, path, opened.example, limits, opened.evaluator()
-    )
-    if failure:
-        display.show_report(report)
-        raise failure
-    return report, comparison
+def _show(report: Report, path: Path | None = None) -> None:
+    display.show_report(report, None if report.failures else path)
+    if report.failures:
+        raise FailedCheck(report)
 
 
-def convert(config: Config) -> None:
+def _require_replaceable(path: Path) -> None:
+    """For a path that the user did not name."""
+    try:
+        if path.exists():
+            load(path, format_of(path).reference)
+    except ExportError:
+        raise ExportError(f"{path} is no export of ours, and would be overwritten. Add output=FILE.") from None
+
+
+def convert(job: Job, config: Config) -> None:
     path = Path(config.output or f"model.{config.export.format}").resolve()
     format_of(path).chosen(config.export.runtimes)
-    opened = open_checkpoint(config, needs_data=False)
-    report, comparison = _export(config, opened, path)
-    report.update(getattr(opened.data, "report_entries", {}), checkpoint=Path(config.checkpoint or "").name)
-    stem = "report" if path.name == "model.onnx" else f"{path.stem}.report"
-    report.save(path.with_name(f"{stem}.json"))
-    write_page(path.with_name(f"{stem}.html"), report, comparison)
-    display.show_report(report, path)
+    if config.output is None:
+        _require_replaceable(path)
+    require_room(path, own_folder=False)
+    with open_checkpoint(job, config, needs_data=False) as opened:
+        note = (opened.entries["calibration"] or {}).get("note")
+        report, _ = export_explained(opened.export(), path, Reporting(opened.entries, [note] if note else []))
+    _show(report, path)
 
 
-def evaluate(config: Config) -> None:
+def scratch_report(opened: Opened) -> Report:
+    """The report of an export that is not kept."""
+    with TemporaryDirectory() as folder:
+        path = Path(folder, f"model.{opened.config.export.format}")
+        with closing(Destination(path)) as destination:
+            return write_and_check(opened.export(), path.name, destination)[0]
+
+
+def evaluate(job: Job, config: Config) -> None:
     """Scores `file` if that is given, and otherwise an export that it does not keep."""
-    opened = open_checkpoint(config, needs_data=True)
-    module, score = opened.built.module, opened.evaluator()
-    if score is None:
-        raise DataError("There is no validation data to evaluate on. Add data=NAME.")
-    if config.file is None:
-        with TemporaryDirectory() as folder:
-            return display.show_report(_export(config, opened, Path(folder, f"model.{config.export.format}"))[0])
-    exported, calls = load(config.file, *(config.export.runtimes or ())[:1]), itertools.count()
+    with open_checkpoint(job, config, needs_data=True) as opened:
+        if opened.validation() is None:
+            raise DataError("There is no validation data to evaluate on. Add data=NAME.")
+        if config.file is None:
+            _show(scratch_report(opened))
+        else:
+            with torch.no_grad():
+                display.show_metrics(_scores_of_file(opened, Path(config.file)))
 
-    def serve(*args: Any, **kwargs: Any) -> Any:
-        next(calls)
-        return exported(*args, **kwargs)
 
-    with simulation_of(module).switched(fake_quant=False):
-        metrics = {"float": score(module)}
-    metrics["simulated"] = score(module)
-    with mock.patch.object(module.get_submodule(opened.network), "forward", serve):
-        metrics["int8"] = score(module)
-    if next(calls) == 0:
+def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
+    config, module, validation = opened.config, opened.built.module, opened.validation()
+    assert validation is not None
+    if not path.is_file():
+        raise ExportError(f"There is no file at {path}.")
+    file = OpenFile(module.get_submodule(opened.network), simulation_of(module), path)
+    another = f"{path} is not an export of {config.checkpoint}"
+    if file.runtime.weights not in (None, weights_digest(file.network)):
+        raise ExportError(f"{another}: it was made from other weights. Give the checkpoint that its report names.")
+    file.switch_to(file.format.chosen((config.export.runtimes or [])[:1])[0])
+
+    task, agreement = (
+        validation.task(experiment.max_samples(opened.job, config))(module),
+        Agreement(config.export.tolerance),
+    )
+    with TemporaryDirectory() as folder:
+        serving = Serving(file, opened.network, module, Path(folder))
+        with serving.installed(module, agreement, COMPARED_SAMPLES):
+            scores = score(task.evaluate, module)
+    if serving.failure is not None:
+        raise ExportError(f"{another}. {serving.failure}")
+    if serving.used_other_files or not serving.samples:
         raise ExportError(
-            "Validation never calls the exported module as a whole, so it cannot score the file. Leave file= out."
+            f"Validation does not call the model as {path} was exported, so it cannot score the file. Leave file= out."
         )
-    display.show_metrics(metrics)
+    if not (summary := agreement.summary())["passed"]:
+        raise ExportError(f"{another}: its outputs are {summary['relative_error']:.0%} away from that model's.")
+    return {**task.scores, "int8": scores}
 
 
-def plan(config: Config) -> None:
-    print(describe(open_checkpoint(config, needs_data=False, calibrates=False).built.module))
+def plan(job: Job, config: Config) -> None:
+    with open_checkpoint(job, config, needs_data=False, calibrates=False) as opened:
+        print(describe(opened.built.module))

@@ -18,7 +18,9 @@ class Phase:
     fake_quant: bool = True
     freeze_bn: bool = False
 
-    def updated(self, observe: bool | None, fake_quant: bool | None, freeze_bn: bool | None) -> "Phase":
+    def updated(
+        self, observe: bool | None = None, fake_quant: bool | None = None, freeze_bn: bool | None = None
+    ) -> "Phase":
         switches = {"observe": observe, "fake_quant": fake_quant, "freeze_bn": freeze_bn}
         return replace(self, **{name: bool(on) for name, on in switches.items() if on is not None})
 

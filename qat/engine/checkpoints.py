@@ -3,6 +3,8 @@
 import argparse
 import os
 import pickle
+import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qat.config.names import covers
 from qat.engine import state
 from qat.engine.prepare import attach
 from qat.engine.scope import helper_methods, scope_key
@@ -26,10 +29,25 @@ _HARMLESS: list[Any] = [type(Path()), argparse.Namespace]
 Model = TypeVar("Model", bound=nn.Module)
 
 
+def require_intact(path: str | os.PathLike[str]) -> None:
+    """torch stores a CRC with each tensor, and never checks it."""
+    if not zipfile.is_zipfile(path):
+        return  # torch's old format has none, and torch itself refuses a truncated archive.
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write no CRCs, and they are then all 0.
+            damaged = archive.testzip() if any(entry.CRC for entry in archive.infolist()) else None
+    except (zipfile.BadZipFile, OSError, EOFError, NotImplementedError) as error:
+        damaged = first_line(error)
+    if damaged is not None:
+        raise CheckpointError(f"{path} is damaged: it fails its CRC ({damaged}). Copy it again, or use an earlier one.")
+
+
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Loads tensors and plain data onto the CPU, and never runs code from the file."""
     if not Path(path).is_file():
         raise CheckpointError(f"There is no checkpoint file at {path}.")
+    require_intact(path)
     try:
         with torch.serialization.safe_globals(_HARMLESS):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
@@ -49,7 +67,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[str, Tensor]]:
     """(the weights, the name of the prepared module among them, its simulation's entries if any)."""
-    weights = dict(checkpoint.get("state_dict", checkpoint))
+    weights = _under(checkpoint.get("state_dict", checkpoint), "")
     if KEY in checkpoint:
         return weights, checkpoint[KEY]["module"], checkpoint[KEY]["state"]
     marker = state.PREFIX + "plan"
@@ -58,8 +76,21 @@ def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[s
 
 
 def _under(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
+    """The entries of one submodule, with the versions that its modules were saved in."""
     prefix = f"{module}." if module else ""
-    return {key.removeprefix(prefix): value for key, value in weights.items() if key.startswith(prefix)}
+    entries: Any = OrderedDict(
+        (str(k).removeprefix(prefix), v) for k, v in weights.items() if str(k).startswith(prefix)
+    )
+    versions = getattr(weights, "_metadata", {}).items()
+    entries._metadata = {name[len(prefix) :]: each for name, each in versions if covers(module, name)}
+    return entries
+
+
+def load_into(model: nn.Module, weights: Mapping[str, Tensor], strict: bool = True) -> None:
+    """`load_state_dict`. Some modules refuse weights with no version, so those count as being of today's."""
+    entries: Any = _under(weights, "")
+    entries._metadata = {**getattr(model.state_dict(), "_metadata", {}), **entries._metadata}
+    model.load_state_dict(entries, strict=strict)
 
 
 def _own_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -97,7 +128,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> str:
         raise CheckpointError(f"The checkpoint holds several such models ({fitting}). Save the one you mean.")
     prefix = fitting[0] if fitting else ""
     require_fit(model, _under(weights, prefix))
-    model.load_state_dict(_under(weights, prefix))
+    load_into(model, _under(weights, prefix))
     return prefix
 
 
@@ -127,6 +158,6 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
         raise CheckpointError(f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first.")
     for simulation in simulations_in(model).values():
         simulation.detach()
-    model.load_state_dict(_under(weights, prefix))
+    load_into(model, _under(weights, prefix))
     state.load(attach(root, plan), stored)
     return model

@@ -33,7 +33,9 @@ class Example(NamedTuple):
 
 
 def batch_size(example: Example) -> int:
-    return (tensors_in(example)[0].shape or (1,))[0]
+    """The first size of the first tensor."""
+    tensors = tensors_in(example)
+    return tensors[0].shape[0] if tensors and tensors[0].dim() else 1
 
 
 def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:

@@ -92,6 +92,8 @@ class Graph:
     nodes: dict[int, Node] = field(default_factory=dict)
     calls: dict[int, TracedCall] = field(default_factory=dict)
     flow: Flow = field(default_factory=Flow)
+    #: The scopes whose first call fills a cache.
+    caching: frozenset[str] = frozenset()
 
     def enclosing(self, node: Node) -> Iterator[TracedCall]:
         """The calls that were open when the node ran, innermost first."""

@@ -119,6 +119,8 @@ class Plan:
     lenient: tuple[str, ...]
     #: The number of channels of each set of quantizers that share their factors.
     factor_groups: tuple[int, ...] = ()
+    #: The scopes whose first call fills a cache. In them, an op that reads no input is never a site.
+    caching: tuple[str, ...] = ()
 
     def recurrent_matrices(self) -> set[int]:
         """The sites that are parts of a recurrent layer."""

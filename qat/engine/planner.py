@@ -63,6 +63,7 @@ class Planner:
             tuple(sorted(self.graph.flow.unrolled)),
             self._lenient_modules([*sites, *expanded]),
             factor_groups,
+            tuple(sorted(self.graph.caching)),
         )
 
     def _qconfig(self, node: Node) -> QConfig | None:

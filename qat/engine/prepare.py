@@ -32,7 +32,18 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
+def _use_torchs_own_ops(root: nn.Module) -> None:
+    """Hugging Face models swap a module's `forward` for a kernel from the hub at every `train()` and `eval()`.
+
+    That would hide the module's ops and drop its scope, and the exported file has no such kernels.
+    """
+    for module in root.modules():
+        if isinstance(getattr(type(module), "use_kernels", None), property) and module.use_kernels:
+            module.use_kernels = False  # type: ignore[assignment]
+
+
 def attach(root: nn.Module, plan: Plan) -> Simulation:
+    _use_torchs_own_ops(root)
     with torch.inference_mode(False):
         simulation = Simulation(root, plan)
         simulation.attach()
@@ -91,6 +102,7 @@ def prepare(
         earlier.detach()
     plan = earlier.plan if earlier else None
     try:
+        _use_torchs_own_ops(root)
         graph = trace(root, chosen, examples)
         if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
             raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
@@ -118,9 +130,5 @@ def set_phase(
     """Sets the given switches for the module named by `scope` and its children. Call it on every rank."""
     simulation = simulation_of(model)
     require_module("The scope", scope, dict(simulation.root.named_modules()))
-    simulation.stepping.settle()
-    covered = {name: phase for name, phase in simulation.phases.items() if covers(scope, name)}
-    simulation.set_phases({name: p.updated(observe, fake_quant, freeze_bn) for name, p in covered.items()})
-    if not simulation.observes:
-        simulation.ranges.discard()
+    simulation.switch(scope, observe=observe, fake_quant=fake_quant, freeze_bn=freeze_bn)
     return model

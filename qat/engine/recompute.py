@@ -19,7 +19,14 @@ def _resuming(function: Callable[..., Any]) -> Callable[..., Any]:
     if not isinstance(walker, Run):
         return function
     start = walker.snapshot()
-    return lambda *args, **kwargs: start.snapshot().within(function, *args, **kwargs)
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        resumed = start.snapshot()
+        if resumed.frame is not None:
+            resumed.frame.note_from_input((args, kwargs))  # They are copies of those in the forward pass.
+        return resumed.within(function, *args, **kwargs)
+
+    return recompute
 
 
 @functools.cache

@@ -2,18 +2,21 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qat.engine.scope import Scope, is_compile_shell
 from qat.engine.simulation import simulation_of
-from qat.engine.structure import tensors_in
 from qat.errors import ExportError, first_line
 
 Model = TypeVar("Model", bound=nn.Module)
+#: Gives the copy of a tensor's values.
+Place = Callable[[Tensor], Tensor]
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -21,17 +24,41 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
 
 
-def _shortcuts(model: nn.Module) -> dict[int, Any]:
-    """A memo for deepcopy: weights go straight to the CPU, and what cannot be copied is stood in for."""
-    memo: dict[int, Any] = {}
+def _in_place(tensor: Tensor) -> Tensor:
+    return _on_cpu(tensor) if tensor.is_meta else tensor.detach().clone()
+
+
+def _without_weights(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta") if isinstance(tensor, nn.Parameter) else _in_place(tensor)
+
+
+def _copied(tensor: Tensor, place: Place) -> Tensor:
+    values = place(tensor)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+class _Placing(TorchFunctionMode):
+    """Meets every tensor that deepcopy does, in whatever object it lies."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self.place = place
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not (args[0].is_cpu and args[0].is_leaf):
+            return _copied(args[0], self.place)
+        return func(*args, **(kwargs or {}))
+
+
+def _shortcuts(model: nn.Module, place: Place) -> dict[int, Any]:
+    """A memo for deepcopy, with what `_Placing` does not meet and what cannot be copied."""
+    memo: dict[int, Any] = {id(p): _copied(p, place) for p in model.parameters() if type(p) is nn.Parameter}
     for module in model.modules():
-        for tensor in tensors_in({name: value for name, value in vars(module).items() if name != "_modules"}):
-            if type(tensor) is nn.Parameter:
-                memo[id(tensor)] = nn.Parameter(_on_cpu(tensor), tensor.requires_grad)
-            elif tensor.is_meta or not tensor.is_leaf:
-                memo[id(tensor)] = _on_cpu(tensor)
         if isinstance(module, nn.SyncBatchNorm):
             memo[id(module.process_group)] = None
+        if place is _on_cpu:
+            devices = (value for value in vars(module).values() if isinstance(value, torch.device))
+            memo.update({id(device): torch.device("cpu") for device in devices})
     return memo
 
 
@@ -71,13 +98,13 @@ def _rebind_closures(module: nn.Module, copies: dict[int, Any]) -> None:
                 holder[key] = _rebound(value, copies)  # type: ignore[index]
 
 
-def cpu_replica(model: Model) -> Model:
-    """In fp32 and eval mode, with fake-quant on and the observers off."""
+def _copy(model: Model, place: Place) -> Model:
     simulation_of(model).stepping.settle()
     try:
         with torch.inference_mode(False):
-            copies = _shortcuts(model)
-            replica = copy.deepcopy(model, copies).cpu().float()
+            copies = _shortcuts(model, place)
+            with _Placing(place):
+                replica = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
         raise ExportError(
             f"Export and distillation need a copy of the model, and copying failed ({first_line(error)}). "
@@ -90,8 +117,25 @@ def cpu_replica(model: Model) -> Model:
     return replica
 
 
+def cpu_replica(model: Model) -> Model:
+    """A copy with all its tensors on the CPU: in fp32 and eval mode, with fake-quant on and the observers off."""
+    replica = _copy(model, _on_cpu)
+    with torch.inference_mode(False):
+        return replica.cpu().float()
+
+
+def device_replica(model: Model) -> Model:
+    """A copy whose tensors are where the model's are: in eval mode, with fake-quant on and the observers off."""
+    return _copy(model, _in_place)
+
+
+def weightless_replica(model: Model) -> Model:
+    """A copy whose parameters take no memory. Replicas of it have zeros for weights."""
+    return _copy(model, _without_weights)
+
+
 def switch_to_int8(replica: nn.Module) -> None:
     replica.eval()
     simulation = simulation_of(replica)
-    simulation.stepping.manual, simulation.observes_in_eval = True, False
+    simulation.stepping.manual, simulation.observes_in_eval, simulation.scheduled = True, False, False
     simulation.phases = {name: phase.updated(False, True, True) for name, phase in simulation.phases.items()}

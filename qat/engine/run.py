@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import FLOAT, Phase
+from qat.distributed import many_ranks
 from qat.engine import layers, recurrence
 from qat.engine.flow import module_label
 from qat.engine.layer_call import LayerCall
@@ -27,7 +28,6 @@ from qat.numerics.activations import (
     values_on_grid,
 )
 from qat.numerics.batch_norm import synchronized_batch_norm
-from qat.numerics.ranges import many_ranks
 
 if TYPE_CHECKING:
     from qat.engine.simulation import Simulation
@@ -40,7 +40,7 @@ class Run(Walker):
     writes_back = False
 
     def __init__(self, simulation: "Simulation", observing: bool) -> None:
-        super().__init__(simulation)
+        super().__init__(simulation, simulation.plan.caching)
         self.simulation, self.index, self.phases = simulation, simulation.index, simulation.phases
         self.observing = observing
         self.found: dict[int, Tensor] = {}

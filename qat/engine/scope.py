@@ -2,15 +2,17 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qat.engine.op import Arguments, Op
-from qat.engine.table import look_up
+from qat.engine.structure import tensors_in
+from qat.engine.table import look_up, tensors_read
 
 
 class _Thread(threading.local):
@@ -83,6 +85,20 @@ def scopes_for(owner: Owner, modules: Iterable[tuple[str, nn.Module]]) -> dict[s
     return {name: Scope(owner, name, module) for name, module in visible}
 
 
+@contextmanager
+def following(owner: Owner, modules: dict[str, nn.Module]) -> Iterator[None]:
+    """Sends the calls of the modules and of their helper methods to `owner`, for the length of the block."""
+    scopes = list(scopes_for(owner, modules.items()).values())
+    scopes += [Scope(owner, s.name, s.module, method) for s in scopes for method in helper_methods(s.module)]
+    try:
+        for scope in scopes:
+            scope.install()
+        yield
+    finally:
+        for scope in scopes:
+            scope.remove()
+
+
 def is_compile_shell(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules
 
@@ -104,14 +120,38 @@ class Frame:
         self.state = None if call is None else ~call
         self.training = scope.module.training
         self.hidden = False
+        #: In a module that caches a table: the tensors that come from this call's arguments. Otherwise None.
+        self.from_input: list[Tensor] | None = None
+
+    def note_from_input(self, value: Any) -> None:
+        if self.from_input is not None:
+            self.from_input.extend(tensors_in(value))
+
+    def builds_table(self, function: Any, op: Op | None, args: Any, kwargs: Any) -> bool:
+        """Whether the op reads nothing of the call's arguments, in a module that caches a table.
+
+        Such an op may run in the first call only. It is never a site, so that all calls have the same sites.
+        """
+        if self.from_input is None:
+            return False
+        tensors = tensors_read(op.name if op else getattr(function, "__name__", ""), args, kwargs)
+        if (
+            op is not None
+            and op.role in ("weighted", "recurrent")
+            and any(isinstance(t, nn.Parameter) for t in tensors)
+        ):
+            return False
+        return not any(tensor is known for tensor in tensors for known in self.from_input)
 
 
 class Walker(TorchFunctionMode):
     """The mode of one forward pass. Tracing and running share it, so they see the same sites."""
 
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Owner, caching: Collection[str] = ()) -> None:
         super().__init__()
         self.owner = owner
+        #: The scopes whose first call runs other ops than later ones, to fill a cache.
+        self.caching = caching
         self.frame: Frame | None = None
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
@@ -141,12 +181,18 @@ class Walker(TorchFunctionMode):
             return scope.forward(*args, **kwargs)
         call, whole = self.open(scope)
         self.frame = Frame(scope, call, outer)
+        if scope.key in self.caching:
+            self.frame.from_input = tensors_in((args, kwargs))
         try:
             if whole is None:
-                return scope.forward(*args, **kwargs)
-            return self._dispatch(self.frame, scope.forward, whole, args, kwargs)
+                result = scope.forward(*args, **kwargs)
+            else:
+                result = self._dispatch(self.frame, scope.forward, whole, args, kwargs)
         finally:
             self.frame = outer
+        if outer is not None:
+            outer.note_from_input(result)
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -156,7 +202,13 @@ class Walker(TorchFunctionMode):
         op = look_up(func, args, kwargs)
         if op is not None and op.decomposition is not None:
             return self.within(op.decomposition, *args, **kwargs)
-        return self._dispatch(frame, func, op, args, kwargs)
+        if frame.from_input is None:
+            return self._dispatch(frame, func, op, args, kwargs)
+        if frame.builds_table(func, op, args, kwargs):
+            return self._dispatch(frame, func, None, args, kwargs)
+        result = self._dispatch(frame, func, op, args, kwargs)
+        frame.note_from_input(args[0] if func is Tensor.__setitem__ else result)
+        return result
 
     def _dispatch(self, frame: Frame, function: Any, op: Op | None, args: Any, kwargs: Any) -> Any:
         frame.hidden = True

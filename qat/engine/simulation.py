@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qat.config.names import covers, join, parent
 from qat.config.schedule import Phase
+from qat.distributed import many_ranks
 from qat.engine import learning, recompute
 from qat.engine.adjustments import Adjustments
 from qat.engine.examples import Example
@@ -19,10 +20,11 @@ from qat.engine.plan_index import PlanIndex
 from qat.engine.run import Run
 from qat.engine.scope import Scope, scopes_for
 from qat.engine.stepping import Stepping
+from qat.engine.torch_ao_switches import SwitchingApply
 from qat.engine.values import version_of
 from qat.errors import ConfigError
 from qat.numerics.compiled import Kernel
-from qat.numerics.ranges import SKIPPED, Ranges, many_ranks
+from qat.numerics.ranges import SKIPPED, Ranges
 
 ATTRIBUTE = "_qat"
 #: The ranges and the adjustments are buffers too, so that weight averaging takes them along.
@@ -52,6 +54,8 @@ class Simulation:
         self.sync_batch_norm = False
         #: Whether to observe although the model is in eval mode.
         self.observes_in_eval = False
+        #: Whether a callback sets the phases, and would undo anyone else's change.
+        self.scheduled = False
         self.make_run: Callable[[Simulation, bool], Run] = Run
         self.hooks: list[Any] = []
         self.batch_norms = [
@@ -61,6 +65,9 @@ class Simulation:
         ]
 
     def attach(self) -> None:
+        for name in self.phases:
+            self.hooks.append(SwitchingApply(self.scopes[name].module, functools.partial(self._torch_ao_switch, name)))
+            self.hooks[-1].install()
         for scope in self.scopes.values():
             scope.install()
         self.root.__dict__[ATTRIBUTE] = self
@@ -130,6 +137,21 @@ class Simulation:
                 self.scopes[name] = Scope(self, name, module)
                 self.scopes[name].install()
 
+    def switch(self, scope: str, **switches: bool | None) -> None:
+        """Sets the given switches for the named module and its children."""
+        self.stepping.settle()
+        self.set_phases({name: p.updated(**switches) for name, p in self.phases.items() if covers(scope, name)})
+        if not self.observes:
+            self.ranges.discard()
+
+    def _torch_ao_switch(self, scope: str, function: str, switches: dict[str, bool]) -> None:
+        if self.scheduled:
+            raise ConfigError(
+                f"QuantizationAwareTraining would undo {function} at its next switch. Give it quantize_at=, "
+                "freeze_bn_at=, freeze_observers_at= or events= instead."
+            )
+        self.switch(scope, **switches)
+
     def set_phases(self, phases: dict[str, Phase]) -> None:
         """With many ranks, freezing BN is a collective: all take rank 0's statistics, as DDP has them."""
         freezing = [name for name, phase in phases.items() if phase.freeze_bn > self.phases[name].freeze_bn]
@@ -152,6 +174,15 @@ class Simulation:
             yield
         finally:
             self.phases = before
+
+    @contextmanager
+    def intercepting(self, around: Around | None) -> Iterator[None]:
+        """Hands each call from outside the model to `around`, for the length of the block."""
+        before, self.around = self.around, around
+        try:
+            yield
+        finally:
+            self.around = before
 
     @contextmanager
     def running_as(self, make_run: Callable[["Simulation", bool], Run]) -> Iterator[None]:

@@ -15,7 +15,8 @@ from qat.engine.plan import Plan
 from qat.engine.simulation import ATTRIBUTE, Simulation
 from qat.errors import CheckpointError, first_line
 
-FORMAT_VERSION = 1
+#: Version 2 added the plan's `caching`, which is empty in a plan of version 1.
+FORMAT_VERSION = 2
 PREFIX = "_qat."
 _SWITCHES = ("observe", "fake_quant", "freeze_bn")
 
@@ -99,7 +100,7 @@ def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: s
 
 def keep_in_state_dict(simulation: Simulation) -> None:
     root = simulation.root
-    simulation.hooks = [
+    simulation.hooks += [
         root.register_state_dict_post_hook(_add_to_state_dict),
         # Without `with_module`, whose weak reference a deep copy would leave on the original.
         root._register_load_state_dict_pre_hook(functools.partial(_load_from_state_dict, root)),

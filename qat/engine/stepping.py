@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from qat.distributed import many_ranks
 from qat.engine import learning
 from qat.engine.values import version_of
-from qat.numerics.ranges import many_ranks
 
 if TYPE_CHECKING:
     from qat.engine.simulation import Simulation

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qat.engine.attention import multi_head_attention
 from qat.engine.op import Arguments, Op, Role
+from qat.engine.structure import tensors_in
 from qat.numerics.cells import GATES
 
 BY_FUNCTION: dict[Callable[..., Any], list[Op]] = {}
@@ -144,6 +145,14 @@ def look_up(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         if op.applies is None or op.applies(Arguments(op, args, kwargs)):
             return None if kwargs.get("out") is not None else op
     return None
+
+
+def tensors_read(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values the op reads. From some of their arguments, ops take only a shape or a dtype."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    tensors = tensors_in((args, kwargs))
+    return tensors[:1] if name in ("view_as", "reshape_as", "expand_as", "type_as", "to") else tensors
 
 
 def op_names() -> set[str]:

@@ -12,20 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.engine.caches import SiteLog, differing_scopes
 from qat.engine.examples import Example
 from qat.engine.flow import module_label
 from qat.engine.graph import Graph, Node, TracedCall
 from qat.engine.inspection import inspect_site
 from qat.engine.op import Arguments, Op
 from qat.engine.registry import whole_module_op
-from qat.engine.scope import Scope, Walker, helper_methods, scopes_for
+from qat.engine.scope import Scope, Walker, following
 from qat.engine.structure import named_tensors, tensors_in
-from qat.engine.untouched import keeping_modes, keeping_random_state, keeping_tensors
+from qat.engine.table import tensors_read
+from qat.engine.untouched import leaving_no_mark
 from qat.engine.values import CONSTANT, Origins
 from qat.errors import ConfigError, QatError, first_line
-
-#: Ops that take only a shape or a dtype from some of their tensors: how many they really read.
-_READS = {"view_as": 1, "reshape_as": 1, "expand_as": 1, "type_as": 1, "to": 1}
 
 
 @functools.cache
@@ -45,9 +44,9 @@ def _source_location() -> tuple[Any, ...]:
 
 
 class Tracer(Walker):
-    def __init__(self, root: nn.Module) -> None:
-        super().__init__(self)
-        self.graph = Graph({CONSTANT: Node(CONSTANT, "constant", constant=True)})
+    def __init__(self, root: nn.Module, caching: frozenset[str]) -> None:
+        super().__init__(self, caching)
+        self.graph = Graph({CONSTANT: Node(CONSTANT, "constant", constant=True)}, caching=caching)
         self.origins = Origins(root)
         self.in_eval = True
         self.ids = itertools.count(1)
@@ -135,11 +134,9 @@ class Tracer(Walker):
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
         assert self.frame is not None
         name = op.name if op else getattr(function, "__name__", str(function))
-        tensors = tensors_in((args, kwargs))
+        tensors = tensors_read(name, args, kwargs)
         if not tensors and op is not None and op.operands is None:
             tensors = list(self.frame.scope.module.parameters())  # A parametrization reads only these.
-        if name in _READS or name.endswith("_like") or name.startswith("new_"):
-            tensors = tensors[: _READS.get(name, 0)]
         keeps = op is not None and op.role == "keeps_range"
         reads = self._read([t for t in tensors[:1] if keeps and t.is_floating_point()], tensors)
         result = function(*args, **kwargs)
@@ -185,36 +182,35 @@ class Tracer(Walker):
 def trace(root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Example]) -> Graph:
     """The graph of `modules`, which are submodules of `root`, over calls of `root` on the examples."""
 
-    def run_examples(mode: str) -> None:
-        for example in examples:
-            try:
-                example.placed_like(root)(root)
-            except QatError:
-                raise
-            except Exception as error:
-                raise ConfigError(
-                    f"The model fails on the example in {mode} mode ({first_line(error)}). "
-                    "Give example inputs that it runs on in both modes."
-                ) from error
+    def run_examples(walker: SiteLog | Tracer, mode: str) -> None:
+        root.train(mode == "train")
+        try:
+            with following(walker, modules):
+                for example in examples:
+                    example.placed_like(root)(root)
+        except QatError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"The model fails on the example in {mode} mode ({first_line(error)}). "
+                "Give example inputs that it runs on in both modes."
+            ) from error
 
     eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else torch.no_grad()
-    with torch.inference_mode(False), torch.no_grad(), eager, keeping_modes(root), keeping_random_state(root):
-        root.eval()
-        run_examples("eval")  # Lazy modules and caches run ops the first time that they never run again.
-        tracer = Tracer(root)
-        scopes = list(scopes_for(tracer, modules.items()).values())
-        scopes += [Scope(tracer, s.name, s.module, method) for s in scopes for method in helper_methods(s.module)]
-        with keeping_tensors(root):
-            try:
-                for scope in scopes:
-                    scope.install()
-                run_examples("eval")
-                tracer.note_kept_results()
-                tracer.in_eval = False
-                root.train()
-                run_examples("train")
-                tracer.note_kept_results()
-            finally:
-                for scope in scopes:
-                    scope.remove()
+    with torch.inference_mode(False), torch.no_grad(), eager, leaving_no_mark(root) as untouched:
+        # Lazy modules and caches run ops the first time that they never run again.
+        first_call, later_call = SiteLog(), SiteLog()
+        run_examples(first_call, "eval")
+        untouched.keep_new_layers()
+        run_examples(later_call, "eval")
+
+        tracer = Tracer(root, differing_scopes(first_call, later_call))
+        run_examples(tracer, "eval")
+        tracer.note_kept_results()
+        tracer.in_eval = False
+        run_examples(tracer, "train")
+        tracer.note_kept_results()
+        if tracer.caching:
+            untouched.restore()
+            run_examples(tracer, "eval")  # The user's own first call will be like this one.
     return tracer.graph

@@ -1,12 +1,23 @@
 """Running a model without leaving a mark on it."""
 
+import operator
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
 
 import numpy
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+#: A snapshot looks into a module's attributes, into the containers and objects among them, and one level further.
+_DEPTH = 3
+#: Anything larger is a data set, and not something that a call writes to.
+_LONGEST_SEARCHED, _LARGEST_ATTRIBUTE = 10_000, 1 << 24
+#: Their objects, such as the trainer and FSDP's state, are no part of the model.
+_LIBRARIES = ("torch", "lightning", "qat", "builtins")
 
 
 @contextmanager
@@ -20,31 +31,116 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_random_state(model: nn.Module) -> Iterator[None]:
+def keeping_random_state(model: nn.Module | None = None) -> Iterator[None]:
+    """That of Python, numpy, torch on the CPU, and the devices that the model is on."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    gpus = sorted({p.device.index for p in model.parameters() if p.is_cuda})
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
-
-
-@contextmanager
-def keeping_tensors(model: nn.Module) -> Iterator[None]:
-    """Buffers, and parameters too, since some layers initialise theirs from the first batch."""
-    saved = [
-        (tensors, name, tensor, tensor.detach().clone())
-        for module in model.modules()
-        for tensors in (module._buffers, module._parameters)
-        for name, tensor in tensors.items()
-        if tensor is not None and not nn.parameter.is_lazy(tensor)
-    ]
+    devices = {p.device for p in (model.parameters() if model is not None else ()) if not (p.is_cpu or p.is_meta)}
+    device_states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+    cpu_state = torch.get_rng_state()
     try:
         yield
     finally:
-        for tensors, name, tensor, contents in saved:
-            # Through `data`, so that a backward pass that is still to come sees no change.
-            tensor.data.copy_(contents)
-            tensors[name] = tensor  # type: ignore[assignment]
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+        torch.set_rng_state(cpu_state)
+        for device, state in device_states.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def _layers(module: nn.Module) -> set[str]:
+    """The names of the module's children and of its parameters that have a shape."""
+    members = (*module._modules.items(), *module._parameters.items(), *module._buffers.items())
+    lazy = {f"lazy {name}" for name, member in members if nn.parameter.is_lazy(member)}
+    return lazy | {name for name, member in members if isinstance(member, nn.Module | nn.Parameter)}
+
+
+class _ModuleSnapshot:
+    def __init__(self, module: nn.Module) -> None:
+        self.layers = _layers(module)
+        self.containers: list[tuple[Any, Any]] = []
+        #: By id: the tensor, its values, and the version that it had if that counts all its changes.
+        self.tensors: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+        self.trainable = [(p, p.requires_grad) for p in module.parameters(recurse=False)]
+        # Batch norm and writes through `.data` leave a tensor's version as it is.
+        for tensor in (*module._parameters.values(), *module._buffers.values()):
+            self._save_tensor(tensor, versioned=False)
+        self._save(vars(module), _DEPTH)
+
+    def _save_tensor(self, tensor: Tensor | None, versioned: bool) -> None:
+        if tensor is None or id(tensor) in self.tensors or nn.parameter.is_lazy(tensor) or tensor.is_inference():
+            return
+        is_expanded = tensor.layout == torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
+        if not is_expanded:
+            self.tensors[id(tensor)] = tensor, tensor.detach().clone(), tensor._version if versioned else None
+
+    def _save(self, value: Any, depth: int) -> None:
+        if isinstance(value, Tensor):
+            if not nn.parameter.is_lazy(value) and value.numel() <= _LARGEST_ATTRIBUTE:
+                self._save_tensor(value, versioned=True)
+        elif depth and isinstance(value, dict | list | set | deque):
+            self.containers.append((value, list(value.items() if isinstance(value, dict) else value)))
+            if len(value) <= _LONGEST_SEARCHED:
+                for member in value.values() if isinstance(value, dict) else value:
+                    self._save(member, depth - 1)
+        elif depth and _is_users_object(value):
+            self._save(vars(value), depth)
+
+    def restore(self) -> None:
+        for container, members in self.containers:
+            _refill(container, members)
+        for parameter, trainable in self.trainable:
+            parameter.requires_grad = trainable
+        for tensor, values, version in self.tensors.values():
+            if tensor.shape != values.shape:
+                tensor.data = values.clone()
+            elif version is None or tensor._version != version:
+                tensor.data.copy_(values)  # Through `data`, so that a backward pass still to come sees no change.
+
+
+def _is_users_object(value: Any) -> bool:
+    is_code = isinstance(value, nn.Module | type | ModuleType) or callable(value)
+    return hasattr(value, "__dict__") and not is_code and type(value).__module__.partition(".")[0] not in _LIBRARIES
+
+
+def _refill(container: Any, members: list[Any]) -> None:
+    """Only if it has changed, since some containers are read-only."""
+    is_dict = isinstance(container, dict)
+    now, before = (container.values(), [value for _, value in members]) if is_dict else (container, members)
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(members)
+    else:
+        container.update(dict(members) if is_dict else members)
+
+
+class Snapshot:
+    """A model's attributes, buffers and parameters, to go back to after a call that must leave no mark."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules = {id(module): _ModuleSnapshot(module) for module in model.modules()}
+
+    def keep_new_layers(self) -> None:
+        """A module that has built its layers since, as lazy ones do, is taken as it is now."""
+        for module in self.model.modules():
+            saved = self.modules.get(id(module))
+            if saved is None or saved.layers != _layers(module):
+                self.modules[id(module)] = _ModuleSnapshot(module)
+
+    def restore(self) -> None:
+        for saved in self.modules.values():
+            saved.restore()
+
+
+@contextmanager
+def leaving_no_mark(model: nn.Module) -> Iterator[Snapshot]:
+    """Undoes what calls of the model do to it: tables that it caches, buffers that it writes, and its modes."""
+    snapshot = Snapshot(model)
+    with keeping_modes(model), keeping_random_state(model):
+        try:
+            yield snapshot
+        finally:
+            snapshot.keep_new_layers()
+            snapshot.restore()

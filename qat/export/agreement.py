@@ -1,6 +1,7 @@
 """How closely the runtime's outputs follow the simulation's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,6 +66,22 @@ class Agreement:
             if index == 0 and expected.dim() == 2 and expected.shape[1] > 1 and expected.is_floating_point():
                 self.rows += len(expected)
                 self.same_top += int((got.argmax(1) == expected.argmax(1)).sum())
+
+    @classmethod
+    def merged(cls, parts: Sequence["Agreement"]) -> "Agreement":
+        """The agreement over all the samples that several ranks have compared."""
+        whole = cls(parts[0].tolerance)
+        for part in parts:
+            whole.largest_error = max(whole.largest_error, part.largest_error)
+            whole.values += part.values
+            whole.rows += part.rows
+            whole.same_top += part.same_top
+            for output, sums in part.outputs.items():
+                total = whole.outputs.setdefault(output, _Sums())
+                total.signal += sums.signal
+                total.error += sums.error
+                total.noise += sums.noise
+        return whole
 
     def _allowed(self, sums: _Sums) -> float:
         if self.tolerance is not None:

@@ -1,6 +1,7 @@
 """Writes one module of a prepared model as an int8 file, with as many free dimensions as hold up."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,86 +14,95 @@ from qat.engine.structure import map_tensors, tensors_in
 from qat.errors import ExportError
 from qat.export import shapes
 from qat.export.agreement import Agreement, default_tolerance
-from qat.export.capture import capture
-from qat.export.formats import format_of, open_in
+from qat.export.capture import Captured, capture
+from qat.export.formats import format_of
+from qat.export.open_file import OpenFile
 from qat.export.packing import padded, taking_lengths
 
+#: With fewer output values than this, a comparison is mostly chance.
 ENOUGH_VALUES = 256
 PROBE_MARGIN = 0.02
+_JITTERED_COPIES = 8
 
 
+@dataclass
 class Candidate:
-    """`network` is on the CPU, in eval mode, with fake-quant on."""
+    """A file that is written, and not yet checked."""
 
-    def __init__(
-        self, network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
-    ) -> None:
-        self.network, self.simulation, self.path = network, simulation, path
-        self.format = format_of(path)
-        self.probes: list[Example] = []
-        self.simulate = taking_lengths(network)
-        self.example = shapes.without_unit_batch(self.simulate, padded(example))
-        free = {dimension for dimension, size in shapes.sizes(self.example).items() if size > 1}
-        free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
-        while True:
-            try:
-                self.captured = capture(network, simulation, self.example, free)
-                self.writer = self.format.writer(self.captured, simulation)
-                self.writer.write(path)
-                self.runtime, self.runtime_name = open_in(self.format.reference, path), self.format.reference
-                failing = self._failing_dimensions()
-            except ExportError:
-                if not (failing := {dimension for dimension in free if dimension[1] > 0}):
-                    raise
-            if not failing:
-                return
-            free -= failing
-
-    def switch_to(self, runtime: str) -> None:
-        if runtime != self.runtime_name:
-            self.runtime, self.runtime_name = open_in(runtime, self.path), runtime
-
-    def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
-        """Adds the example to the agreement, and returns the runtime's result."""
-        example = padded(example)
-        result = example(self.runtime)
-        simulated = shapes.fresh(example)(self.simulate)
-        with self.simulation.switched(fake_quant=False):
-            agreement.add(padded(result), simulated, shapes.fresh(example)(self.simulate), source)
-        return result
+    file: OpenFile
+    captured: Captured
+    writer: Any
+    #: The example at other sizes, each with the dimensions that were changed.
+    probes: list[tuple[list[shapes.Dimension], Example]]
 
     def compare_around(self, agreement: Agreement, example: Example) -> None:
-        """With other inputs too, where a model's few outputs give too little to judge by."""
+        """Compares on the example, and on others too where a model's few outputs give too little to judge by."""
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x: torch.Tensor) -> torch.Tensor:
             return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
 
-        self.compare(agreement, example)
-        jittered = 8 * any(x.is_floating_point() for x in tensors_in(example))
-        for other in (*self.probes, *(map_tensors(jitter, example) for _ in range(jittered))):
+        others = [probe for _, probe in self.probes]
+        if any(x.is_floating_point() for x in tensors_in(example)):
+            others += [map_tensors(jitter, example) for _ in range(_JITTERED_COPIES)]
+        self.file.compare(agreement, example)
+        for other in others:
             if agreement.values < ENOUGH_VALUES:
-                self.compare(agreement, other)
+                self.file.compare(agreement, other)
 
-    def _errors(self, example: Example) -> tuple[float, float]:
-        """The relative errors of the file and of quantization itself."""
-        agreement = Agreement(None)
+
+def write_candidate(
+    network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
+) -> Candidate:
+    """Starts with every dimension free, and fixes those at which the file is wrong or cannot be written.
+
+    `network` is on the CPU, in eval mode, with fake-quant on. `only_batch` fixes all but the first from the start.
+    """
+    example = shapes.without_unit_batch(taking_lengths(network), padded(example))
+    free = {dimension for dimension, size in shapes.sizes(example).items() if size > 1}
+    free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
+    while True:
         try:
-            self.compare(agreement, example)
+            candidate = _write(network, simulation, example, path, free)
+            failing = _failing_dimensions(candidate)
         except ExportError:
-            return math.inf, 0.0
-        summary = agreement.summary()
-        return summary["relative_error"], summary["quantization_error"]
+            failing = {dimension for dimension in free if dimension[1] > 0}
+            if not failing:
+                raise
+        if not failing:
+            return candidate
+        free -= failing
 
-    def _failing_dimensions(self) -> set[shapes.Dimension]:
-        """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
-        others = shapes.other_sizes(self.example, self.captured.free)
-        probes = [(group, example) for group, example in others if shapes.runs(self.simulate, example)]
-        self.probes = [example for _, example in probes]
-        traced, *errors = map(self._errors, (self.example, *self.probes))
-        # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.
-        allowed = default_tolerance(PROBE_MARGIN + max(noise for _, noise in (traced, *errors)))
-        if traced[0] > allowed:
-            return set()  # The sizes are not to blame, and the check will say so.
-        failed = (group for (group, _), (error, _) in zip(probes, errors, strict=True) if error > allowed)
-        return {dimension for group in failed for dimension in group}
+
+def _write(
+    network: nn.Module, simulation: Simulation, example: Example, path: Path, free: set[shapes.Dimension]
+) -> Candidate:
+    captured = capture(network, simulation, example, free)
+    writer = format_of(path).writer(captured, simulation)
+    writer.write(path)
+    others = shapes.other_sizes(example, captured.free)
+    probes = [(group, other) for group, other in others if shapes.runs(taking_lengths(network), other)]
+    return Candidate(OpenFile(network, simulation, path), captured, writer, probes)
+
+
+def _errors(file: OpenFile, example: Example) -> tuple[float, float]:
+    """The relative errors of the file and of quantization itself."""
+    agreement = Agreement(None)
+    try:
+        file.compare(agreement, example)
+    except ExportError:
+        return math.inf, 0.0
+    summary = agreement.summary()
+    return summary["relative_error"], summary["quantization_error"]
+
+
+def _failing_dimensions(candidate: Candidate) -> set[shapes.Dimension]:
+    """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
+    traced = _errors(candidate.file, candidate.captured.example)
+    errors = [_errors(candidate.file, probe) for _, probe in candidate.probes]
+    # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.
+    allowed = default_tolerance(PROBE_MARGIN + max(noise for _, noise in (traced, *errors)))
+    if traced[0] > allowed:
+        return set()  # The sizes are not to blame, and the check will say so.
+    failed = (group for (group, _), (error, _) in zip(candidate.probes, errors, strict=True) if error > allowed)
+    return {dimension for group in failed for dimension in group}

@@ -19,7 +19,7 @@ from qat.export.emit import Emitting, read_marker
 from qat.export.frozen import Freezing, Frozen
 from qat.export.packing import packing_symbolically, taking_lengths
 from qat.export.quiet import quietly
-from qat.export.runtime import Shapes, metadata
+from qat.export.runtime import Shapes, metadata, weights_digest
 from qat.export.shapes import Dimension, fresh
 from qat.export.signature import Signature
 
@@ -35,6 +35,7 @@ class Captured:
     example: Example
     output: Any
     target: str
+    weights: str
 
     def __post_init__(self) -> None:
         placeholders = {node.name: node.meta["val"] for node in self.program.graph.find_nodes(op="placeholder")}
@@ -56,7 +57,7 @@ class Captured:
 
     @property
     def metadata(self) -> str:
-        return metadata(self.signature, self.shapes, self.target, bool(self.frozen.recurrences))
+        return metadata(self.signature, self.shapes, self.target, bool(self.frozen.recurrences), self.weights)
 
     def quantizers(self) -> set[int]:
         graphs = (each.graph for each in self.program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
@@ -128,4 +129,4 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
     with exporting(), _running_as(simulation, Emitting, frozen), _keeping_len_free(network):
         program = torch.export.export(_Flat(network, example).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
-    return Captured(program, frozen, signature, example, output, simulation.plan.target)
+    return Captured(program, frozen, signature, example, output, simulation.plan.target, weights_digest(network))

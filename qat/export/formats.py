@@ -51,10 +51,11 @@ class Format:
 
 ONNX = Format(".onnx", ("onnxruntime", "openvino"), "onnxruntime")
 PT2 = Format(".pt2", ("inductor", "torch"), "torch")
+FORMATS = (ONNX, PT2)
 
 
 def format_of(path: str | os.PathLike[str]) -> Format:
-    for each in (ONNX, PT2):
+    for each in FORMATS:
         if Path(path).suffix.lower() == each.suffix:
             return each
     raise ConfigError(f"{path} does not end in .onnx or .pt2. The suffix picks the format.")

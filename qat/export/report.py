@@ -76,16 +76,29 @@ class Limits:
         if self.monitor is None or not metrics["int8"]:
             return found
         self.require_monitor(metrics["int8"])
-        int8 = metrics["int8"][self.monitor]
-        for variant, name in (("simulated", "metric_tolerance"), ("float", "max_drop")):
-            reference, limit = metrics[variant][self.monitor], getattr(self, name)
-            if limit is None:
-                continue
-            # On a small data set, two samples that tip the other way are within any limit but 0.
-            allowed = (max(limit, 2 / max(samples, 1)) if limit else 0) * max(1, abs(reference))
-            loss = reference - int8 if self.higher_is_better else int8 - reference
-            if loss > allowed + 1e-9 or math.isnan(int8):
-                found.append(
-                    f"{self.monitor} is {int8:.4g} in int8 and {reference:.4g} {variant}, past {name}={limit:g}"
-                )
+        for reference, limit in (("simulated", "metric_tolerance"), ("float", "max_drop")):
+            found += self._drop(metrics, "int8", reference, limit, samples)
         return found
+
+    def failures_on_all_samples(self, validation: dict[str, Any]) -> list[str]:
+        """Where the file ran on only some of the samples, the simulation answers for the rest."""
+        if self.monitor not in validation["metrics"]["simulated"]:
+            return []
+        drops = self._drop(validation["metrics"], "simulated", "float", "max_drop", validation["samples"])
+        return [f"on all the validation samples, {drop}" for drop in drops]
+
+    def _drop(
+        self, metrics: dict[str, dict[str, float]], variant: str, against: str, limit_name: str, samples: int
+    ) -> list[str]:
+        """The failure, if the variant's score is worse than the other's by more than the limit."""
+        if (limit := getattr(self, limit_name)) is None or self.monitor is None:
+            return []
+        value, reference = metrics[variant][self.monitor], metrics[against][self.monitor]
+        # On a small data set, two samples that tip the other way are within any limit but 0.
+        allowed = (max(limit, 2 / max(samples, 1)) if limit else 0) * max(1, abs(reference))
+        loss = reference - value if self.higher_is_better else value - reference
+        if loss <= allowed + 1e-9 or (math.isnan(reference) and not math.isnan(value)):
+            return []
+        return [
+            f"{self.monitor} is {value:.4g} in {variant} and {reference:.4g} {against}, past {limit_name}={limit:g}"
+        ]

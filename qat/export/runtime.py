@@ -1,13 +1,16 @@
 """Runs an exported file on tensors, with the signature of the model that it came from."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from qat.engine import learning
 from qat.engine.examples import Example
 from qat.errors import ExportError, QatError
 from qat.export.packing import packed
@@ -21,9 +24,18 @@ Kernels = dict[str, dict[str, int]]
 Shapes = dict[str, list[int | str]]
 
 
-def metadata(signature: Signature, shapes: Shapes, target: str, recurrent: bool) -> str:
+def metadata(signature: Signature, shapes: Shapes, target: str, recurrent: bool, weights: str) -> str:
     stored = {"format_version": FORMAT_VERSION, "signature": asdict(signature), "shapes": shapes, "target": target}
-    return json.dumps({**stored, "recurrent": recurrent})
+    return json.dumps({**stored, "recurrent": recurrent, "weights": weights})
+
+
+def weights_digest(network: nn.Module) -> str:
+    """Tells which weights a file was made from. `network` is on the CPU."""
+    digest = hashlib.sha256()
+    for name, parameter in network.named_parameters():
+        if not name.endswith(learning.PARAMETER):
+            digest.update(parameter.detach().to_dense().contiguous().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 class ExportedModel:
@@ -43,6 +55,8 @@ class ExportedModel:
         self.path, self.signature = path, Signature(**document["signature"])
         self.shapes: Shapes = document["shapes"]
         self.target: str = document["target"]
+        #: The `weights_digest` of the network. The first files have none.
+        self.weights: str | None = document.get("weights")
         #: A runtime checks most sizes itself, but a loop would broadcast a state of another batch size.
         self.checks_sizes: bool = document["recurrent"]
 

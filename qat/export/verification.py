@@ -1,75 +1,97 @@
 """Checks a written file in each runtime, and makes the report."""
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import hashlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from qat.distributed import Ranks
 from qat.engine.examples import Example
-from qat.errors import ExportError
+from qat.errors import ExportError, RankError
 from qat.export import speed
 from qat.export.agreement import Agreement
 from qat.export.candidate import Candidate
 from qat.export.formats import NO_KERNELS, open_in
 from qat.export.report import FORMAT_VERSION, VARIANTS, Limits, Report
 from qat.export.serving import Serving
+from qat.export.task import Task, score
 
-#: Scores a model on the task. It is called for float, for simulated, and for int8 in each runtime.
-Evaluate = Callable[[Any], Mapping[str, float]]
 #: A relative error that well-trained int8 models stay under.
 FAR_FROM_FLOAT = 0.3
+#: The simulation runs beside the runtime for this many samples of the evaluation, over all ranks.
+COMPARED_SAMPLES = 256
 
 
+@dataclass
 class Verification:
-    def __init__(
-        self, candidate: Candidate, replica: nn.Module, limits: Limits, evaluate: Evaluate | None, folder: Path
-    ) -> None:
-        self.candidate, self.simulation, self.replica = candidate, candidate.simulation, replica
-        self.limits, self.evaluate, self.serving = limits, evaluate, Serving(candidate, folder)
-        self.baseline = folder / "baseline" / f"float{candidate.format.suffix}"
-        self.baseline.parent.mkdir()
-        candidate.writer.write_float(self.baseline)
-        self.metrics = {
-            "float": self._score(self.simulation.switched(fake_quant=False)),
-            "simulated": self._score(self.simulation.switched()),
-        }
+    """All ranks score the file, each on its share of the data. Rank 0 alone times it and writes the report."""
 
-    def _score(self, context: AbstractContextManager[None]) -> dict[str, float]:
-        with context:
-            return {name: float(value) for name, value in self.evaluate(self.replica).items()} if self.evaluate else {}
+    serving: Serving
+    #: These two are rank 0's. The baseline is the same graph in float.
+    candidate: Candidate | None
+    baseline: Path
+    example: Example
+    limits: Limits
+    task: Task | None
+    ranks: Ranks
 
-    def _check_in(self, runtime: str, example: Example) -> dict[str, Any]:
-        candidate, agreement = self.candidate, Agreement(self.limits.tolerance)
-        candidate.switch_to(runtime)
-        # Timed first, since a runtime may specialise on the first shapes that it sees.
-        files = {"float": open_in(runtime, self.baseline), "int8": candidate.runtime}
-        tensors = candidate.runtime.inputs(example)
-        for file in files.values():
-            example(file)
-        latency = speed.median_ms({name: functools.partial(file.run, tensors) for name, file in files.items()})
-        ops = files.pop("int8").kernels(tensors)
+    def _measure(self, agreement: Agreement) -> dict[str, Any]:
+        """Timing comes first, since a runtime may specialise on the first shapes that it sees."""
+        assert self.candidate is not None
+        file = self.candidate.file
+        files = {"float": open_in(file.runtime_name, self.baseline), "int8": file.runtime}
+        tensors = file.runtime.inputs(self.example)
+        for each in files.values():
+            self.example(each)
+        latency = speed.median_ms({name: functools.partial(each.run, tensors) for name, each in files.items()})
         files.clear()
-        candidate.compare_around(agreement, example)
-        scores = self._score(self.serving.installed(agreement))
-        scores, samples = scores if self.serving.samples else {}, max(self.serving.samples.values(), default=0)
-        failures = self.limits.failures(agreement.summary(), {**self.metrics, "int8": scores}, samples)
-        figures = {"metrics": scores, "agreement": agreement.summary(), "latency_ms": latency, "ops": ops}
-        return {"passed": not failures, "failures": failures, "version": candidate.runtime.version, **figures}
+        ops = file.runtime.kernels(tensors)
+        self.candidate.compare_around(agreement, self.example)
+        return {"version": file.runtime.version, "latency_ms": latency, "ops": ops}
 
-    def _notes(self, runtime: str, checked: dict[str, Any]) -> list[str]:
+    def _score(self, agreement: Agreement) -> tuple[dict[str, float], int]:
+        """The task metrics with the file in the network's place, and the number of samples that it ran on."""
+        if self.task is None:
+            return {}, 0
+        serving = self.serving
+        with serving.installed(self.task.model, agreement, max(COMPARED_SAMPLES // self.ranks.count, 1)):
+            scores = score(self.task.evaluate, self.task.model)
+        outcomes = self.ranks.gather((max(serving.samples.values(), default=0), serving.failure))
+        for _, failure in outcomes:
+            if failure is not None:
+                raise failure
+        samples = sum(count for count, _ in outcomes)
+        return scores if samples else {}, samples
+
+    def _check_in(self, runtime: str) -> dict[str, Any]:
+        agreement = Agreement(self.limits.tolerance)
+        self.ranks.on_each(lambda: self.serving.shipped.switch_to(runtime))
+        figures = self.ranks.share(self.ranks.on_first(lambda: self._measure(agreement)))
+        scores, samples = self._score(agreement)
+        summary = Agreement.merged(self.ranks.gather(agreement)).summary()
+        failures = self.limits.failures(summary, {**(self.task.scores if self.task else {}), "int8": scores}, samples)
+        if self.task and self.task.validation and "metrics" in self.task.validation:
+            failures += self.limits.failures_on_all_samples(self.task.validation)
+        return {"passed": not failures, "failures": failures, "metrics": scores, "agreement": summary, **figures}
+
+    def _notes(self, candidate: Candidate, runtime: str, checked: dict[str, Any]) -> list[str]:
         latency, notes = checked["latency_ms"], []
         if runtime == "torch":
             notes.append(NO_KERNELS)
         elif latency["int8"] > latency["float"]:
-            notes.append(speed.why_slower(self.simulation.plan, checked["ops"], latency))
-        if (0, 0) not in self.candidate.captured.free:
+            notes.append(speed.why_slower(candidate.file.simulation.plan, checked["ops"], latency))
+        if (0, 0) not in candidate.captured.free:
             notes.append("The first input's first dimension is fixed: the model's code depends on that size.")
-        if self.evaluate and not self.serving.samples:
+        if self.task and not self.serving.samples:
             notes.append("The evaluation never ran the model that it was given, so there is no task metric.")
+        if self.task and (validation := self.task.validation) and "metrics" in validation:
+            notes.append(
+                f"The metrics are on {validation['checked_samples']:,} of the {validation['samples']:,} validation "
+                "samples, to bound the CPU's work (max_samples). The report has float and simulated on all of them."
+            )
         if self.serving.used_other_files:
             notes.append(
                 "The evaluation calls the model in other ways than the example, so it ran exports of those calls."
@@ -81,35 +103,49 @@ class Verification:
             )
         return notes
 
-    def report(self, example: Example) -> Report:
-        """The first runtime gives the verdict. Another that fails is only marked so."""
-        first, *others = self.candidate.format.chosen(self.limits.runtimes)
-        main = self._check_in(first, example)
-        notes, runtimes = self._notes(first, main), {first: main}
-        for name in others if main["passed"] else ():
+    def report(self, name: str) -> Report:
+        """The first runtime gives the verdict. Another that fails is only marked so. `name` is the file's."""
+        first, *others = self.ranks.share(self.serving.shipped.format.chosen(self.limits.runtimes))
+        runtimes = {first: self._check_in(first)}
+        for runtime in others if runtimes[first]["passed"] else ():
             try:
-                runtimes[name] = self._check_in(name, example)
-            except ExportError as error:
-                runtimes[name] = {"passed": False, "failures": [str(error).rstrip(".")]}
-            if failures := runtimes[name]["failures"]:
-                notes.append(f"Do not run this file in {name}: {'; '.join(failures)}.")
-        times = {name: each["latency_ms"]["int8"] for name, each in runtimes.items() if each["passed"]}
-        metrics = {**self.metrics, "int8": main["metrics"]}
-        float_size = sum(file.stat().st_size for file in self.baseline.parent.iterdir())
-        return Report(
-            format_version=FORMAT_VERSION,
-            passed=main["passed"],
-            failures=main["failures"],
-            notes=notes,
-            metrics=metrics if main["metrics"] else {variant: {} for variant in VARIANTS},
-            agreement=main["agreement"],
-            size_bytes={"float": float_size, "int8": self.candidate.path.stat().st_size},
-            latency_ms=main["latency_ms"],
-            ops=main["ops"],
-            inputs=self.candidate.captured.shapes,
-            skipped_updates=self.simulation.skipped_updates(),
-            target=self.simulation.plan.target,
-            runtime=f"{first} {main['version']}, {torch.get_num_threads()} threads",
-            runtimes=runtimes,
-            fastest_runtime=min(times, key=times.__getitem__, default=None),
-        )
+                runtimes[runtime] = self._check_in(runtime)
+            except (ExportError, RankError) as error:
+                runtimes[runtime] = {"passed": False, "failures": [str(error).rstrip(".")]}
+        return Report(self.ranks.share(self.ranks.on_first(lambda: self._entries(name, runtimes))))
+
+    def _entries(self, name: str, runtimes: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        assert self.candidate is not None
+        file = self.candidate.file
+        (first, main), *others = runtimes.items()
+        notes = self._notes(self.candidate, first, main)
+        for runtime, checked in others:
+            if checked["failures"]:
+                notes.append(f"Do not run this file in {runtime}: {'; '.join(checked['failures'])}.")
+        times = {runtime: each["latency_ms"]["int8"] for runtime, each in runtimes.items() if each["passed"]}
+        metrics: Any = {variant: {} for variant in VARIANTS}
+        if self.task and main["metrics"]:
+            metrics = {**self.task.scores, "int8": main["metrics"]}
+        float_size = sum(each.stat().st_size for each in self.baseline.parent.iterdir())
+        with file.path.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+        return {
+            "format_version": FORMAT_VERSION,
+            "file": name,
+            "sha256": digest,
+            "passed": main["passed"],
+            "failures": main["failures"],
+            "notes": notes,
+            "metrics": metrics,
+            "validation": self.task and self.task.validation,
+            "agreement": main["agreement"],
+            "size_bytes": {"float": float_size, "int8": file.path.stat().st_size},
+            "latency_ms": main["latency_ms"],
+            "ops": main["ops"],
+            "inputs": self.candidate.captured.shapes,
+            "skipped_updates": file.simulation.skipped_updates(),
+            "target": file.simulation.plan.target,
+            "runtime": f"{first} {main['version']}, {torch.get_num_threads()} threads",
+            "runtimes": runtimes,
+            "fastest_runtime": min(times, key=times.__getitem__, default=None),
+        }

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qat.config.qconfig import Activations, Weights
+from qat.distributed import many_ranks
 from qat.numerics.grid import MIN_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
 
 #: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
@@ -18,10 +19,6 @@ NEGATED_LOW, HIGH, SEEN, SKIPPED, CUT_LOW, CUT_HIGH = range(6)
 #: A learned range grows by at most this much in one step, as a logarithm.
 LARGEST_MOVE = 0.1
 UNBOUNDED = (-math.inf, math.inf)
-
-
-def many_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,7 @@ def huggingface_classifier(
         if not pretrained:
             return classifier.from_config(config, **settings)
         model, loading = classifier.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **settings
+            name, use_kernels=False, config=config, ignore_mismatched_sizes=True, output_loading_info=True, **settings
         )
     except (OSError, ValueError) as error:
         raise loading_failed(name, error) from error

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from qat.distributed import over_ranks
 from qat.engine import layers
 from qat.engine.layer_call import PRODUCTS, LayerCall
 from qat.engine.op import Arguments
 from qat.engine.plan import Site
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
-from qat.tuning.measuring import by_channel, over_ranks
+from qat.tuning.measuring import by_channel
 
 #: A mean error over few values is mostly chance, so it counts by n / (n + this).
 _DOUBT = 32

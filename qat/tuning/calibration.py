@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.distributed import many_ranks, over_ranks
 from qat.engine.examples import Example, as_example, batch_size
 from qat.engine.prepare import Model, unwrapped
 from qat.engine.simulation import Simulation, simulation_of
@@ -16,10 +17,10 @@ from qat.engine.untouched import keeping_modes
 from qat.errors import ConfigError
 from qat.numerics import clipping
 from qat.numerics.activations import as_observed, extremes
-from qat.numerics.ranges import SEEN, many_ranks
+from qat.numerics.ranges import SEEN
 from qat.tuning.bias_correction import BiasCorrection
 from qat.tuning.equalizing import ChannelStatistics
-from qat.tuning.measuring import Measuring, by_channel, over_ranks
+from qat.tuning.measuring import Measuring, by_channel
 from qat.tuning.noise import Noise
 from qat.tuning.rounding import InputCovariances
 

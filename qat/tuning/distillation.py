@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qat.engine.examples import Example
 from qat.engine.inspection import MASK_LEVEL
 from qat.engine.prepare import unwrapped
-from qat.engine.replica import cpu_replica
+from qat.engine.replica import device_replica
 from qat.engine.simulation import simulation_of
 from qat.engine.structure import tensors_in
 from qat.errors import ConfigError
@@ -26,11 +26,9 @@ class Teacher:
     """A frozen float copy of a prepared model, as that is now."""
 
     def __init__(self, model: nn.Module) -> None:
-        network = unwrapped(model)
-        weight = next(p for p in network.parameters() if p.is_floating_point())
-        self.model = cpu_replica(network)
+        self.model = device_replica(unwrapped(model))
         simulation_of(self.model).detach()
-        self.model.to(weight.device, weight.dtype).requires_grad_(False)
+        self.model.requires_grad_(False)
 
     @torch.no_grad()
     def predict(self, example: Example, module: str = "", method: str = "forward") -> Any:

@@ -6,11 +6,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qat.distributed import over_ranks
 from qat.engine.plan import Site
 from qat.engine.simulation import Simulation
 from qat.numerics.activations import as_observed
 from qat.numerics.equalization import Channels, Reader, best_factors
-from qat.tuning.measuring import by_channel, over_ranks
+from qat.tuning.measuring import by_channel
 
 #: With fewer values per channel, their extremes say too little about the data that is to come.
 _ENOUGH_VALUES = 128

@@ -1,10 +1,8 @@
 """The forward passes of calibration, each of which measures one thing."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from qat.engine.layer_call import PRODUCTS, LayerCall
@@ -12,16 +10,6 @@ from qat.engine.op import Arguments
 from qat.engine.plan import Fold, Layer, Site
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
-from qat.numerics.ranges import many_ranks
-
-
-def over_ranks(tensors: Iterable[Tensor], op: Any = dist.ReduceOp.SUM) -> None:
-    """Reduces them all in place, with one collective."""
-    if many_ranks() and (tensors := list(tensors)):
-        joined = torch.cat([tensor.flatten() for tensor in tensors])
-        dist.all_reduce(joined, op)
-        for tensor, piece in zip(tensors, joined.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(piece.view_as(tensor))
 
 
 def by_channel(x: Tensor, axis: int) -> Tensor:

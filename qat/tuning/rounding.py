@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.distributed import over_ranks
 from qat.engine.layer_call import LayerCall
 from qat.engine.plan import Site
 from qat.engine.run import Run
 from qat.engine.simulation import Simulation
 from qat.numerics.rounding import nudges
 from qat.numerics.weights import weight_steps
-from qat.tuning.measuring import over_ranks
 
 #: Each batch contributes up to this many input vectors, and about this many values if the vectors are long.
 _VECTORS, _VALUES = 4096, 1 << 19

@@ -7,12 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from qat.distributed import many_ranks, over_ranks
 from qat.engine.examples import Example
 from qat.engine.prepare import Model, unwrapped
 from qat.engine.simulation import Simulation, simulation_of
-from qat.numerics.ranges import many_ranks
 from qat.tuning.calibration import examples_in, undisturbed
-from qat.tuning.measuring import over_ranks
 
 
 def batch_norms(simulation: Simulation) -> dict[str, Any]:

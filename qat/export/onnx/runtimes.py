@@ -14,31 +14,39 @@ from torch import Tensor
 
 from qat.config.targets import target_named
 from qat.errors import ExportError, first_line
+from qat.export.onnx import saturation
 from qat.export.runtime import METADATA_KEY, ExportedModel, Kernels
 
 onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
 
 
-def _session(path: Path, options: onnxruntime.SessionOptions, full_range: bool) -> onnxruntime.InferenceSession:
-    # On a CPU whose int8 kernels would overflow, this picks slower ones. On any other it changes nothing.
-    options.add_session_config_entry("session.x64quantprecision", str(int(full_range)))
+def _session(model: Path | bytes, options: onnxruntime.SessionOptions, name: object) -> onnxruntime.InferenceSession:
     options.intra_op_num_threads = torch.get_num_threads()
     options.log_severity_level = 4
     try:
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # The runtime's exception classes share no other base.
-        raise ExportError(f"ONNX Runtime cannot load {path} ({first_line(error)}).") from error
+        raise ExportError(f"ONNX Runtime cannot load {name} ({first_line(error)}).") from error
 
 
 class OnnxRuntimeModel(ExportedModel):
+    """An ONNX file in ONNX Runtime's CPU provider."""
+
     version = onnxruntime.__version__
 
     def __init__(self, path: Path) -> None:
-        self.session = _session(path, onnxruntime.SessionOptions(), full_range=False)
+        self.session = _session(path, onnxruntime.SessionOptions(), path)
         super().__init__(path, self.session.get_modelmeta().custom_metadata_map.get(METADATA_KEY))
-        self.full_range = not target_named(self.target).saturates
-        if self.full_range:
-            self.session = _session(path, onnxruntime.SessionOptions(), full_range=True)
+        self.would_saturate = not target_named(self.target).saturates and saturation.cpu_saturates()
+        if self.would_saturate:
+            self.session = self._exact_session(onnxruntime.SessionOptions())
+
+    def _exact_session(self, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+        if not self.would_saturate:
+            return _session(self.path, options, self.path)
+        # The kernels that this switch picks are about half as fast, so a CPU that is exact without it goes without.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        return _session(saturation.with_private_weights(self.path), options, self.path)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         arrays = {name: x.numpy() for name, x in zip(self.signature.inputs, tensors, strict=True)}
@@ -51,7 +59,7 @@ class OnnxRuntimeModel(ExportedModel):
             options = onnxruntime.SessionOptions()
             options.optimized_model_filepath = f"{folder}/optimized.onnx"
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
-            _session(self.path, options, self.full_range)
+            self._exact_session(options)
             return count_kernels(Path(options.optimized_model_filepath))
 
 

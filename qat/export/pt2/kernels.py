@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.ao.quantization.fx._decomposed  # Defines those ops.
 from torch import fx
+from torch._prims_common import is_contiguous_or_false
 
 from qat.numerics.onednn import exact_peak
 
@@ -67,12 +68,39 @@ def _restate_weight(module: fx.GraphModule, layer: Any) -> None:
         layer.update_arg(1, module.graph.call_function(_quantized.dequantize_per_channel.default, arguments))
 
 
+def _reads_transposed_input(layer: Any) -> bool:
+    x = layer.args[0].meta["val"]
+    return x.dim() > 2 and not is_contiguous_or_false(x)
+
+
+def _flatten_rows(layer: Any) -> None:
+    """A linear layer on a transposed input becomes a batched product, which torchao lowers only at fixed sizes."""
+    x, graph = layer.args[0], layer.graph
+    rank = layer.meta["val"].dim()
+    if not _chain(layer.args[1], _quantized.dequantize_per_channel):
+        return
+    outputs, features = layer.args[1].args[0].meta["val"].shape
+    quantize = x.args[0]
+    with graph.inserting_before(layer):
+        unquantized = quantize.args[0]
+        leading = [graph.call_function(_aten.sym_size.int, (unquantized, axis)) for axis in range(rank - 1)]
+        rows = graph.call_function(_aten.reshape.default, (unquantized, [-1, features]))
+        rows = graph.call_function(quantize.target, (rows, *quantize.args[1:]))
+        rows = graph.call_function(x.target, (rows, *x.args[1:]))
+        product = graph.call_function(layer.target, (rows, *layer.args[1:]), layer.kwargs)
+        layer.replace_all_uses_with(graph.call_function(_aten.reshape.default, (product, [*leading, outputs])))
+
+
 def restate(module: fx.GraphModule) -> None:
+    linears = module.graph.find_nodes(op="call_function", target=_aten.linear.default)
+    transposed = {layer for layer in linears if _reads_transposed_input(layer)}
     for node in list(module.graph.nodes):
         if _chain(node, _aten.to, _quantized.dequantize_per_tensor) and node.args[1:] == (torch.float32,):
             node.replace_all_uses_with(node.all_input_nodes[0])
         _restate_rounding(node)
         if node.target in _LAYERS:
             _restate_weight(module, node)
+        if node in transposed:
+            _flatten_rows(node)
     module.graph.eliminate_dead_code()
     module.recompile()

@@ -75,7 +75,10 @@ class InductorModel(TorchModel):
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # Freezing makes the weights constants, which the lowering needs. Dynamo reads the setting too.
-        with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        freezing = torch._inductor.config.patch(freezing=True)
+        # Inductor turns a recurrent layer's scan into a loop that reads its counter from a tensor.
+        reading_scalars = torch._dynamo.config.patch(capture_scalar_outputs=True)
+        with torch.no_grad(), freezing, reading_scalars:
             return self.compiled(*(x.clone() for x in tensors))
 
     def kernels(self, tensors: Sequence[Tensor]) -> Kernels:

@@ -1,0 +1,127 @@
+"""Calibration and the re-estimation of BN statistics, on what `training_step` gives the network."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from qat.callbacks.batches import more_batches
+from qat.callbacks.sampling import DryRuns, largest_over_ranks, on_device, replay
+from qat.engine.examples import Example
+from qat.engine.scope import Scope
+from qat.engine.simulation import Simulation
+from qat.engine.structure import map_tensors
+from qat.engine.untouched import keeping_random_state
+from qat.tuning import statistics
+from qat.tuning.calibration import calibrate_on
+
+#: Statistics from fewer batches would be worse than the running averages that they replace.
+_FEWEST_FOR_STATISTICS = 2
+
+
+class StepSample:
+    """The network's inputs in the training step at hand, and in dry runs of that step on other batches.
+
+    Args:
+        trainer: The trainer, in a training step.
+        simulation: That of the module's network.
+        step: The module's own `training_step`.
+        args: Its arguments: the batch, and perhaps its index.
+    """
+
+    def __init__(self, trainer: Trainer, simulation: Simulation, step: Callable[..., Any], args: tuple[Any, ...]):
+        self.trainer, self.simulation, self.step = trainer, simulation, step
+        self.batch = map_tensors(Tensor.clone, args[0])  # The real step may change it.
+        self.indices = args[1:]
+        self.dry_runs = DryRuns(trainer.lightning_module, simulation, self._run)
+        self.replay = functools.partial(replay, simulation)
+
+    def _run(self, batch: Any, number: int) -> None:
+        with self.trainer.precision_plugin.train_step_context():
+            self.step(batch, *(index + number for index in self.indices))
+
+    def examples(self, count: int) -> Iterator[Example]:
+        if "dataloader_iter" in inspect.signature(self.step).parameters:
+            self.dry_runs.failure = "it fetches its own batches"
+            return
+        others = (on_device(self.trainer, batch) for batch in more_batches(self.trainer))
+        yield from self.dry_runs.examples(itertools.chain([self.batch], others), count)
+
+
+class Calibrator:
+    """Calibrates once, and keeps for the log and the report what it was done on.
+
+    Args:
+        batches: How many training batches each rank takes.
+    """
+
+    def __init__(self, batches: int) -> None:
+        self.batches = batches
+        #: `batches` is how many were used. `note` says why calibration was left out or cut short, or is None.
+        self.record: dict[str, Any] | None = None
+
+    def _conclude(self, batches: int, note: str | None = None) -> None:
+        self.record = {"batches": batches, "note": note}
+        if note is not None:
+            rank_zero_warn(note)
+
+    def _leave_out(self, cause: str) -> None:
+        self._conclude(0, f"The model was not calibrated: {cause}. Its ranges come from the training steps alone.")
+
+    def applies(self, simulation: Simulation, sharded: bool) -> bool:
+        """Whether to calibrate at the first quantized step. All ranks get the same answer."""
+        device = simulation.ranges.state.device
+        if simulation.adjustments.calibrated:
+            return False
+        if sharded:
+            self._leave_out("FSDP2 shards its weights (call qat.calibrate before the fit)")
+        elif device.type == "mps":
+            self._leave_out("MPS lacks float64 (call qat.calibrate on the CPU before the fit)")
+        elif largest_over_ranks(statistics.has_untrained_statistics(simulation), device):
+            self._leave_out("its batch norms are untrained (quantize_at=1 trains them first)")
+        else:
+            return True
+        return False
+
+    def calibrate(self, sample: StepSample) -> bool:
+        """False if no dry run reached the network. The real step's first call is then all that there is."""
+        simulation = sample.simulation
+        with keeping_random_state(simulation.root):
+            examples = sample.examples(self.batches)
+            if (first := next(examples, None)) is None:
+                self._cause = f"training_step cannot be run ahead, as {sample.dry_runs.failure}"
+                self._leave_out(self._cause)
+                return False
+            simulation.share_statistics(simulation.phases)
+            calibrate_on(simulation, itertools.chain([first], examples), sample.replay)
+        self._conclude(sample.dry_runs.successes)
+        return True
+
+    def calibrate_on_call(self, simulation: Simulation, scope: Scope, arguments: Example) -> None:
+        # One call is no match for the extremes that float steps before it have collected.
+        unfit = not simulation.ranges.none_seen() or scope.name not in simulation.plan.roots
+        if not largest_over_ranks(unfit, simulation.ranges.state.device):
+            simulation.share_statistics(simulation.phases)
+            with keeping_random_state(simulation.root):
+                calibrate_on(simulation, [arguments], scope)
+            self._conclude(1, f"The model was calibrated on its first batch alone: {self._cause}.")
+
+    def reestimate(self, sample: StepSample) -> None:
+        """Measures anew the statistics of the batch norms that still move."""
+        simulation = sample.simulation
+        norms = statistics.batch_norms(simulation).items()
+        live = [module for name, module in norms if module.training and not simulation.phases[name].freeze_bn]
+        if not live:
+            return
+        with keeping_random_state(simulation.root):
+            examples = sample.examples(self.batches)
+            first = list(itertools.islice(examples, _FEWEST_FOR_STATISTICS))
+            if len(first) < min(_FEWEST_FOR_STATISTICS, self.batches):
+                rank_zero_warn("BN statistics were not re-estimated: the loader has no more batches in this epoch.")
+                return
+            statistics.reestimate_on(simulation, live, itertools.chain(first, examples), sample.replay)

@@ -1,0 +1,82 @@
+"""What a released version wrote keeps opening. The files are from stored_data_writer.py."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from nets import relative_error, trainer
+from stored_data_writer import Regressor, Tagger, regressor_callbacks, regressor_data, write_images
+
+import qat
+from qat.cli.main import main
+
+VERSION_1 = Path(__file__).parent / "stored" / "version_1"
+
+
+@pytest.fixture(autouse=True)
+def expected(isolated):
+    shutil.copytree(VERSION_1, ".", dirs_exist_ok=True)
+    return torch.load("expected.pt")
+
+
+@pytest.mark.parametrize(
+    ("file", "runtime"),
+    [
+        *(("tagger.onnx", "onnxruntime"), ("tagger.pt2", "torch"), ("regressor.onnx", "onnxruntime")),
+        *(("regressor.onnx", "openvino"), ("run/export/model.onnx", "onnxruntime")),
+    ],
+)
+def test_exports(file, runtime, expected):
+    x, y = expected[Path(file).parts[0].partition(".")[0]]
+    assert relative_error(qat.load(file, runtime)(x), y) < 0.01
+
+
+@pytest.mark.parametrize(("kind", "file"), [(Tagger, "tagger.pt"), (Regressor, "regressor.ckpt")])
+def test_checkpoints_restore_and_export(kind, file, expected):
+    (x, y), model = expected[Path(file).stem], qat.restore(kind(), file).eval()
+    assert relative_error(model(x), y) < 0.005
+    qat.export(model, "again.onnx", x, runtimes="onnxruntime")
+    assert relative_error(qat.load("again.onnx")(x), y) < 0.01
+
+
+def test_a_lightning_checkpoint_trains_on():
+    fitting = trainer(*regressor_callbacks(), max_epochs=4)
+    fitting.fit(Regressor(), regressor_data(), ckpt_path="regressor.ckpt")
+    assert fitting.global_step == 16
+    assert len(fitting.callbacks[2].history.points) == 4
+
+
+def report(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_a_run_folder_converts_evaluates_and_resumes_with_its_own_split(expected, capsys):
+    stored, (x, y) = report("run/export/report.json"), expected["run"]
+    main(["convert", "run_dir=run", "output=without_data.onnx"])
+    assert relative_error(qat.load("without_data.onnx")(x), y) < 0.005
+    assert report("without_data.report.json")["classes"] == ["dark", "light"]
+
+    write_images()
+    main(["convert", "run_dir=run", "output=run/export/model.onnx"])
+    again = report("run/export/report.json")
+    assert again["metrics"]["float"] == pytest.approx(stored["metrics"]["float"], rel=1e-4)
+    assert again["preprocessing"].items() >= stored["preprocessing"].items()
+    capsys.readouterr()
+    main(["evaluate", "run_dir=run", f"file={VERSION_1 / 'run/export/model.onnx'}"])
+    assert f"{stored['metrics']['float']['val/loss']:.4f}" in capsys.readouterr().out
+
+    main(["train", "run_dir=run", "resume=true", "trainer.max_epochs=5"])
+    assert torch.load("run/checkpoints/last.ckpt")["global_step"] == 20
+    assert report("run/export/report.json")["validation"]["samples"] == 5
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["logger"]["name"] == "\\${text}"
+    Path("images/dark").rename("images/zebra")
+    with pytest.raises(SystemExit, match="class 'zebra', which the checkpoint was not trained on"):
+        main(["convert", "run_dir=run"])
+
+
+def test_the_files_name_no_machine():
+    for file in filter(Path.is_file, VERSION_1.rglob("*")):
+        assert not any(place in file.read_bytes() for place in (b"/tmp", b"/home", b"/root", b"site-packages")), file
