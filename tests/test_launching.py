@@ -182,7 +182,7 @@ def test_a_sweep_on_two_ranks_gives_two_runs():
             QAT,
             "train",
             "-m",
-            *SHORT,
+            *SHORT[:-1],
             "export=none",
             "trainer.devices=2",
             "qconfig.modules.head.weight_bits=4,6",

@@ -119,6 +119,8 @@ def described(value, depth=6):
     """A value as plain data. Objects show their attributes."""
     if isinstance(value, torch.Tensor):
         return value.detach().double().sum().item()
+    if isinstance(value, torch.utils.data.DataLoader):
+        return value.batch_size
     if isinstance(value, torch.nn.Module):
         compiled = any(module._compiled_call_impl for module in value.modules())
         plain = {key: each for key, each in vars(value).items() if isinstance(each, int | float | str)}
@@ -381,9 +383,9 @@ def test_a_text_arrives_as_it_was_typed(key, text, capsys):
 
 
 def test_a_module_with_any_name_takes_a_rule(capsys):
-    Path("own.py").write_text(
-        "from torch import nn\nfrom collections import OrderedDict as D\nnet = lambda: nn.Sequential(D(a=nn.Flatten(), größe=nn.Linear(64, 10)))"
-    )
+    code = "from torch import nn\nimport collections\n"
+    code += "net = lambda: nn.Sequential(collections.OrderedDict(a=nn.Flatten(), größe=nn.Linear(64, 10)))"
+    Path("own.py").write_text(code, "utf-8")
     main(["plan", "model=custom", "model._target_=own.net", "qconfig.modules.größe.weight_bits=4"])
     assert "-7..7" in capsys.readouterr().out
 
@@ -424,9 +426,20 @@ def test_a_checkpoint_cannot_read_the_environment(runs):
     assert "asks to run ${oc.env:HOME}" in error_of("plan", "checkpoint=prying.ckpt")
 
 
+ODD_NAMES = """
+import nets
+
+class Odd(nets.Lit):
+    def validation_step(self, batch, batch_idx):
+        self(batch[0])
+        self.log_dict({"=1+1": 1.0, "a\\x1b[2J": 2.0}, prog_bar=True)
+
+    train_dataloader = val_dataloader = lambda self: nets.loader()
+"""
+
+
 def test_metric_names_stay_text(capsys):
-    code = "import nets\nclass Odd(nets.Lit):\n  def validation_step(s, b, i):\n    s(b[0])\n    s.log_dict({'=1+1': 1., 'a\\x1b[2J': 2.}, prog_bar=True)\n"
-    Path("odd.py").write_text(code + "  train_dataloader = val_dataloader = lambda s: nets.loader()")
+    Path("odd.py").write_text(ODD_NAMES)
     main(
         [
             "train",
@@ -473,10 +486,11 @@ def test_classes_and_preprocessing_come_from_the_checkpoint():
 
 def test_a_truncated_image_in_a_worker_is_one_line():
     write_images("a", "b")
+    Image.effect_noise((40, 40), 50).save("whole.png")
     Path("images/val/a").mkdir(parents=True)
     shutil.copytree("images/a", "images/train/a")
     shutil.move("images/b", "images/train/b")
-    Path("images/val/a/cut.png").write_bytes(Path("images/a/0.png").read_bytes()[:50])
+    Path("images/val/a/cut.png").write_bytes(Path("whole.png").read_bytes()[:400])
     shutil.rmtree("images/a")
     message = error_of("train", *IMAGES, *SHORT, "export=none", "data.num_workers=1")
     assert message.startswith("error: images/val/a/cut.png is not a readable image")

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import Trainer
 
@@ -16,7 +16,7 @@ class LookAhead:
     """Reads batches before Lightning does, and hands them to it later in their order."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.fetcher: Any = trainer.fit_loop._data_fetcher
+        self.fetcher = cast(Any, trainer.fit_loop._data_fetcher)
         self.source = self.fetcher.iterator
         #: What the source gave, each with the states that stateful loaders had before it.
         self.waiting: deque[tuple[Any, list[Any]]] = deque()

@@ -73,7 +73,7 @@ def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weigh
     model = targets.build("model", section, {**facts, "optimizer": optimizer})
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
-    if not job.from_stored:
+    if not job.from_stored or job.given_under("qconfig"):
         _require_recurrent_layers(config.qconfig, model)
     if isinstance(model, LightningModule):
         built = Experiment(model, config.qconfig.only, model, _unused_sections(job, config, type(model).__name__))

@@ -60,7 +60,7 @@ class Opened:
 
     def export(self) -> Export:
         limits, validation = Limits(**experiment.export_limits(self.config, self.built)), self.validation()
-        task = validation and validation.task(experiment.max_samples(self.job, self.config))
+        task = validation.task(experiment.max_samples(self.job, self.config)) if validation else None
         return Export(self.built.module, self.network, self.example, limits, task)
 
     def prepare(self, module: nn.Module, qconfig: QConfigs) -> nn.Module:

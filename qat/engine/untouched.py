@@ -49,7 +49,7 @@ def keeping_random_state(model: nn.Module | None = None) -> Iterator[None]:
 
 def _layers(module: nn.Module) -> set[str]:
     """The names of the module's children and of its parameters that have a shape."""
-    members = (*module._modules.items(), *module._parameters.items(), *module._buffers.items())
+    members: Any = (*module._modules.items(), *module._parameters.items(), *module._buffers.items())
     lazy = {f"lazy {name}" for name, member in members if nn.parameter.is_lazy(member)}
     return lazy | {name for name, member in members if isinstance(member, nn.Module | nn.Parameter)}
 

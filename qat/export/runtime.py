@@ -34,7 +34,7 @@ def weights_digest(network: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, parameter in network.named_parameters():
         if not name.endswith(learning.PARAMETER):
-            digest.update(parameter.detach().to_dense().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(parameter.detach().to_dense().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

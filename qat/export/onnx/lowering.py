@@ -116,6 +116,7 @@ class Int8Lowering(FloatLowering):
     def arrange(self, graph: ir.Graph) -> None:
         patterns.spread_grids(graph)
         patterns.shield(graph)
+        patterns.shield_subgraphs(graph)
         patterns.dequantize_once(graph)
 
     def stored(self, frozen: FrozenLayer) -> StoredWeight:

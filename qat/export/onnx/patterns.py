@@ -1,5 +1,7 @@
 """Reshapes the marked graph, without changing what it computes, into the patterns that runtimes fuse."""
 
+import itertools
+
 import onnx_ir as ir
 
 from qat.export.emit import DOMAIN
@@ -119,6 +121,18 @@ def shield(graph: ir.Graph) -> None:
         requantizes = arriving is not None and (_is_float_layer(node) or _quantizer(node) not in (None, arriving))
         if requantizes or _would_fuse_in_float(node):
             node.replace_input_with(0, Builder(node)("Sum", node.inputs[0]))
+
+
+def shield_subgraphs(graph: ir.Graph) -> None:
+    """ONNX Runtime moves a dequantize node down through moving ops, and aborts where a subgraph reads the result."""
+    for node, following in itertools.pairwise(list(graph)):
+        if not (_moves(node) and _quantizer(_upstream(node)[1]) is not None):
+            continue
+        for value in node.outputs:
+            if inside := [use for use in value.uses() if use.node.graph is not graph]:
+                shielded = Builder(following)("Sum", value)
+                for reader, slot in inside:
+                    reader.replace_input_with(slot, shielded)
 
 
 def _would_fuse_in_float(node: ir.Node) -> bool:

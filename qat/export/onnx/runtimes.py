@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
 import onnxruntime
 import torch
 from torch import Tensor
@@ -63,6 +64,21 @@ class OnnxRuntimeModel(ExportedModel):
             return count_kernels(Path(options.optimized_model_filepath))
 
 
+def _without_fused_lstm(path: Path) -> Path | bytes:
+    """A dynamic LSTM has a kernel of ONNX Runtime's for one sample, and a loop for more. This takes the loop for all.
+
+    OpenVINO cannot compile that kernel in a file that has static layers too.
+    """
+    if b"DynamicQuantizeLSTM" not in path.read_bytes():
+        return path
+    model = onnx.load(path, load_external_data=False)
+    for node in (node for node in model.graph.node if node.op_type == "If"):
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        if any(inner.op_type == "DynamicQuantizeLSTM" for inner in branches["then_branch"].node):
+            branches["then_branch"].CopyFrom(branches["else_branch"])
+    return model.SerializeToString()
+
+
 class OpenVinoModel(ExportedModel):
     def __init__(self, path: Path) -> None:
         # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
@@ -72,7 +88,7 @@ class OpenVinoModel(ExportedModel):
         # By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         try:
-            model = openvino.Core().read_model(path)
+            model = openvino.Core().read_model(_without_fused_lstm(path))
             self.compiled = openvino.compile_model(
                 model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
             )
