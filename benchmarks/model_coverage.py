@@ -12,8 +12,8 @@ from timing import machine
 from zoo import MODELS
 
 import qat
-from qat.engine.examples import as_example
-from qat.engine.structure import tensors_in
+from qat.support.examples import as_example
+from qat.support.pytree import tensors_in
 
 
 def int8_share(path: Path) -> float:

@@ -12,7 +12,7 @@ import torchvision
 from timing import machine, training_step
 
 import qat
-from qat.engine.simulation import simulation_of
+from qat.engine.simulation.simulation import simulation_of
 
 STEPS = 20
 

@@ -2,8 +2,6 @@
 
 import importlib
 import os
-import sys
-import types
 from typing import TYPE_CHECKING, Any
 
 # These libraries report to their makers by default, and read the switches when they are first imported.
@@ -21,17 +19,17 @@ if TYPE_CHECKING:
     from qat.config.schedule import Event as Event
     from qat.engine.checkpoints import restore as restore
     from qat.engine.describe import describe as describe
+    from qat.engine.ops.custom import mark_opaque as mark_opaque
+    from qat.engine.ops.custom import register_op as register_op
     from qat.engine.prepare import prepare as prepare
     from qat.engine.prepare import set_phase as set_phase
-    from qat.engine.registry import mark_opaque as mark_opaque
-    from qat.engine.registry import register_op as register_op
-    from qat.errors import QatError as QatError
-    from qat.export.formats import load as load
-    from qat.export.pipeline import export as export
-    from qat.tuning.calibration import calibrate as calibrate
+    from qat.exporting.formats import load as load
+    from qat.exporting.pipeline import export as export
+    from qat.support.errors import QatError as QatError
+    from qat.tuning.batch_norm import reestimate_batch_norm as reestimate_batch_norm
+    from qat.tuning.calibration.calibrate import calibrate as calibrate
     from qat.tuning.distillation import Teacher as Teacher
     from qat.tuning.oscillation import OscillationFreezer as OscillationFreezer
-    from qat.tuning.statistics import reestimate_batch_norm as reestimate_batch_norm
 
 # Imported on first use, so that `import qat` and `qat --help` load neither torch nor Lightning.
 _HOMES = {
@@ -43,35 +41,27 @@ _HOMES = {
     "Event": "config.schedule",
     "restore": "engine.checkpoints",
     "describe": "engine.describe",
-    "calibrate": "tuning.calibration",
+    "calibrate": "tuning.calibration.calibrate",
     "prepare": "engine.prepare",
     "set_phase": "engine.prepare",
-    "mark_opaque": "engine.registry",
-    "register_op": "engine.registry",
-    "QatError": "errors",
-    "export": "export.pipeline",
-    "load": "export.formats",
+    "mark_opaque": "engine.ops.custom",
+    "register_op": "engine.ops.custom",
+    "QatError": "support.errors",
+    "export": "exporting.pipeline",
+    "load": "exporting.formats",
     "compare": "analysis.comparison",
     "Teacher": "tuning.distillation",
     "OscillationFreezer": "tuning.oscillation",
-    "reestimate_batch_norm": "tuning.statistics",
+    "reestimate_batch_norm": "tuning.batch_norm",
 }
 __all__ = sorted(_HOMES)
 
 
-class _Package(types.ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name not in _HOMES:
-            raise AttributeError(f"module 'qat' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"qat.{_HOMES[name]}"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Importing the subpackage `qat.export` must not hide the function of that name.
-        if not (name in _HOMES and isinstance(value, types.ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return __all__
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'qat' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"qat.{_HOMES[name]}"), name)
 
 
-sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return __all__

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qat.analysis.comparison import Comparison
-from qat.analysis.units import float_rules, steps_of
-from qat.engine.plan import Plan
+from qat.analysis.fused_ops import float_rules, steps_of
+from qat.engine.planning.plan import Plan
 
 #: A module's name, or (module, op, index).
 Rule = str | tuple[str, str, int]

@@ -10,25 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.analysis.fused_ops import Step, steps_of, tapping
 from qat.analysis.sensitivity import sensitivities
-from qat.analysis.units import Step, steps_of, tapping
-from qat.engine import layers
+from qat.engine.copies import cpu_replica
 from qat.engine.describe import as_table
-from qat.engine.examples import Example
-from qat.engine.plan import Layer, Site
+from qat.engine.planning.plan import Layer, Site
 from qat.engine.prepare import unwrapped
-from qat.engine.replica import cpu_replica
-from qat.engine.run import Run
-from qat.engine.simulation import Simulation, simulation_of
-from qat.engine.untouched import keeping_random_state
-from qat.errors import ConfigError
-from qat.export.candidate import write_candidate
-from qat.export.shapes import fresh
-from qat.export.signature import Record
+from qat.engine.simulation import weighted
+from qat.engine.simulation.forward import Run
+from qat.engine.simulation.simulation import Simulation, simulation_of
+from qat.exporting.candidate import write_candidate
+from qat.exporting.capture.dynamic_shapes import fresh
+from qat.exporting.interface.signature import Record
 from qat.numerics.activations import as_observed
 from qat.numerics.grid import SCALE
 from qat.numerics.weights import fake_float16, fake_quantize_weight, weight_steps
-from qat.tuning.calibration import examples_in
+from qat.support.errors import ConfigError
+from qat.support.examples import Example
+from qat.support.preserve import keeping_random_state
+from qat.tuning.calibration.calibrate import examples_in
 from qat.tuning.noise import Noise
 
 COLUMNS = {
@@ -74,7 +74,9 @@ class _Probing(Run):
         self.noises["activation", quantizer].add(as_observed(rounded, grid, None), as_observed(x, grid, None), step)
         return rounded
 
-    def resolve(self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool) -> layers.Operands:
+    def resolve(
+        self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool
+    ) -> weighted.Operands:
         operands = super().resolve(site, layer, weight, bias, affine, folds)
         weight, scale, noise = operands.weight, operands.scale, self.noises["weight", site.id]
         if not noise.values and scale is None:

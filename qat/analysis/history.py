@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qat.engine.simulation import Simulation
+from qat.engine.simulation.simulation import Simulation
 
 #: A longer history is thinned out, as it travels in every checkpoint.
 MOST_POINTS = 200

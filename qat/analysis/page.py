@@ -9,8 +9,8 @@ import jinja2
 from qat.analysis import charts
 from qat.analysis.comparison import COLUMNS, Comparison, shown
 from qat.analysis.history import History
-from qat.export.report import Report
-from qat.files import replacing
+from qat.exporting.report import Report
+from qat.support.files import replacing
 
 MOST_RANGES = 6
 _MOST_METRICS = 3

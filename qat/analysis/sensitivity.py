@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from qat.analysis.units import Step
-from qat.engine.examples import Example, batch_size
-from qat.engine.op import Arguments
-from qat.engine.plan import Layer, Site
-from qat.engine.recurrent_call import RecurrentCall
-from qat.engine.run import Run
-from qat.engine.simulation import Simulation
-from qat.export.shapes import fresh, resized, runs, sizes
+from qat.analysis.fused_ops import Step
+from qat.engine.ops.op import Arguments
+from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.planning.plan import Layer, Site
+from qat.engine.simulation.forward import Run
+from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.dynamic_shapes import fresh, resized, runs, sizes
+from qat.support.examples import Example, batch_size
 from qat.tuning.noise import Noise
 
 #: Each layer costs a forward pass, so a large model gets fewer samples.

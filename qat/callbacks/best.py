@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from qat.engine import checkpoints
-from qat.errors import ExportError
+from qat.support.errors import ExportError
 
 
 def selector_of(trainer: Trainer) -> ModelCheckpoint | None:

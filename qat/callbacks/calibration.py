@@ -10,15 +10,15 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from qat.callbacks.batches import more_batches
-from qat.callbacks.sampling import DryRuns, largest_over_ranks, on_device, replay
-from qat.engine.examples import Example
-from qat.engine.scope import Scope
-from qat.engine.simulation import Simulation
-from qat.engine.structure import map_tensors
-from qat.engine.untouched import keeping_random_state
-from qat.tuning import statistics
-from qat.tuning.calibration import calibrate_on
+from qat.callbacks.data.batches import more_batches
+from qat.callbacks.data.dry_runs import DryRuns, largest_over_ranks, on_device, replay
+from qat.engine.intercept.scope import Scope
+from qat.engine.simulation.simulation import Simulation
+from qat.support.examples import Example
+from qat.support.preserve import keeping_random_state
+from qat.support.pytree import map_tensors
+from qat.tuning import batch_norm
+from qat.tuning.calibration.calibrate import calibrate_on
 
 #: Statistics from fewer batches would be worse than the running averages that they replace.
 _FEWEST_FOR_STATISTICS = 2
@@ -82,7 +82,7 @@ class Calibrator:
             self._leave_out("FSDP2 shards its weights (call qat.calibrate before the fit)")
         elif device.type == "mps":
             self._leave_out("MPS lacks float64 (call qat.calibrate on the CPU before the fit)")
-        elif largest_over_ranks(statistics.has_untrained_statistics(simulation), device):
+        elif largest_over_ranks(batch_norm.has_untrained_statistics(simulation), device):
             self._leave_out("its batch norms are untrained (quantize_at=1 trains them first)")
         else:
             return True
@@ -114,7 +114,7 @@ class Calibrator:
     def reestimate(self, sample: StepSample) -> None:
         """Measures anew the statistics of the batch norms that still move."""
         simulation = sample.simulation
-        norms = statistics.batch_norms(simulation).items()
+        norms = batch_norm.batch_norms(simulation).items()
         live = [module for name, module in norms if module.training and not simulation.phases[name].freeze_bn]
         if not live:
             return
@@ -124,4 +124,4 @@ class Calibrator:
             if len(first) < min(_FEWEST_FOR_STATISTICS, self.batches):
                 rank_zero_warn("BN statistics were not re-estimated: the loader has no more batches in this epoch.")
                 return
-            statistics.reestimate_on(simulation, live, itertools.chain(first, examples), sample.replay)
+            batch_norm.reestimate_on(simulation, live, itertools.chain(first, examples), sample.replay)

@@ -10,22 +10,24 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import RichProgressBar
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from qat.analysis.explained import Explained, Reporting, export_explained, require_room
+from qat.analysis.export_with_reports import Explained, Reporting, export_explained, require_room
 from qat.analysis.history import History, phase_name
-from qat.callbacks import loaders, strategies, tracking
+from qat.callbacks import wandb
 from qat.callbacks.best import Provenance, read_best, selector_of
-from qat.callbacks.evaluation import MAX_SAMPLES, Validation, require_sample_limit
+from qat.callbacks.data import loaders
+from qat.callbacks.internals import strategies
 from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
-from qat.distributed import ALONE, Ranks
-from qat.engine import checkpoints, state
-from qat.engine.examples import Example
-from qat.engine.replica import cpu_replica, device_replica, switch_to_int8, weightless_replica
-from qat.engine.simulation import simulation_of, simulations_in
-from qat.errors import ConfigError, ExportError, ReportNote, printable
-from qat.export.formats import format_of
-from qat.export.pipeline import Export, FailedCheck, rehearse
-from qat.export.report import Limits, Report
+from qat.callbacks.validation import MAX_SAMPLES, Validation, require_sample_limit
+from qat.engine import checkpoints, stored_state
+from qat.engine.copies import cpu_replica, device_replica, switch_to_int8, weightless_replica
+from qat.engine.simulation.simulation import simulation_of, simulations_in
+from qat.exporting.formats import format_of
+from qat.exporting.pipeline import Export, FailedCheck, rehearse
+from qat.exporting.report import Limits, Report
+from qat.support.distributed import ALONE, Ranks
+from qat.support.errors import ConfigError, ExportError, ReportNote, printable
+from qat.support.examples import Example
 
 
 class Int8Export(Callback):
@@ -94,7 +96,7 @@ class Int8Export(Callback):
         def prove_possible() -> None:
             require_room(self.path, own_folder=True)
             rehearse(cpu_replica(self._unsharded or pl_module), network, example, self.path)
-            tracking.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
+            wandb.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
         _ranks(trainer).on_first(prove_possible)
 
@@ -185,7 +187,7 @@ class Int8Export(Callback):
         if best or self._unsharded is not None or ranks.count > 1:
             weights, stored = ranks.share(ranks.on_first(shipped_state))
             checkpoints.load_into(replica, weights, strict=pl_module.strict_loading)
-            state.load(simulation_of(replica), stored)
+            stored_state.load(simulation_of(replica), stored)
             switch_to_int8(replica)
         return replica
 
@@ -206,8 +208,8 @@ class Int8Export(Callback):
     def _announce(self, trainer: Trainer, report: Report, explained: Explained | None) -> None:
         assert explained is not None
         files = [] if report.failures else [self.path, explained.report_file, explained.page]
-        tracking.log_analysis(trainer.loggers, explained, self.history, trainer.global_step)
-        tracking.log_report(trainer.loggers, report, files, trainer.global_step)
+        wandb.log_analysis(trainer.loggers, explained, self.history, trainer.global_step)
+        wandb.log_report(trainer.loggers, report, files, trainer.global_step)
         if report.failures:
             return
         scores = (f"{name} {plain:.4g} in float, {int8:.4g} in int8" for name, plain, _, int8 in report.comparison())

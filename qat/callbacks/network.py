@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from qat.config.names import require_module
-from qat.engine.examples import Example, as_examples
-from qat.engine.untouched import leaving_no_mark
-from qat.errors import ConfigError
+from qat.support.errors import ConfigError
+from qat.support.examples import Example, as_examples
+from qat.support.preserve import leaving_no_mark
 
 
 def _has_forward(module: LightningModule) -> bool:

@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
-from qat.callbacks import loaders
-from qat.errors import CheckpointError, ConfigError, first_line
-from qat.files import replacing
+from qat.callbacks.data import loaders
+from qat.support.errors import CheckpointError, ConfigError, first_line
+from qat.support.files import replacing
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):

@@ -9,18 +9,19 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from qat.callbacks import companions, loaders, strategies
-from qat.callbacks.batches import LookAhead
+from qat.callbacks.data import loaders
+from qat.callbacks.data.batches import LookAhead
+from qat.callbacks.internals import other_callbacks, strategies
 from qat.callbacks.network import choose_network, network_examples, once_built
-from qat.callbacks.tuning import Tuner
+from qat.callbacks.training_aids import Tuner
 from qat.config.mapping import as_mapping
 from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
 from qat.config.targets import target_named
-from qat.engine import checkpoints, state
-from qat.engine.examples import Example
+from qat.engine import checkpoints, stored_state
 from qat.engine.prepare import prepare
-from qat.engine.simulation import Simulation, hide_ranges_from_ddp, simulation_of, simulations_in
-from qat.errors import ConfigError
+from qat.engine.simulation.simulation import Simulation, hide_ranges_from_ddp, simulation_of, simulations_in
+from qat.support.errors import ConfigError
+from qat.support.examples import Example
 
 
 class QuantizationAwareTraining(Callback):
@@ -104,7 +105,7 @@ class QuantizationAwareTraining(Callback):
             self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
         hide_ranges_from_ddp(pl_module, self.network)
         vars(pl_module)["on_save_checkpoint"] = functools.partial(_save_apart, pl_module, self.network)
-        companions.align_weight_averaging(trainer, pl_module)
+        other_callbacks.align_weight_averaging(trainer, pl_module)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tuner.start(trainer, pl_module, self.simulation)
@@ -167,7 +168,7 @@ class QuantizationAwareTraining(Callback):
         self._applied, simulation = phases, self.simulation
         simulation.set_phases({name: self._phase(trainer, name, at) for name in simulation.phases})
         quantized = all(simulation.phases[name].fake_quant for name in simulation.quantized_modules)
-        companions.pause_model_selection(trainer, not quantized)
+        other_callbacks.pause_model_selection(trainer, not quantized)
         switches = {
             "/".join(filter(None, ("qat", scope, name))): float(on)
             for scope, phase in zip(self._scopes, phases, strict=True)
@@ -178,7 +179,7 @@ class QuantizationAwareTraining(Callback):
 
     def _phase(self, trainer: Trainer, module: str, at: Position) -> Phase:
         phase = self.schedule.phase(module, at)
-        if companions.refits_statistics(trainer):
+        if other_callbacks.refits_statistics(trainer):
             return replace(phase, observe=True, freeze_bn=False)
         return replace(phase, observe=True) if phase.fake_quant and at.step < self._observe_until else phase
 
@@ -187,7 +188,7 @@ class QuantizationAwareTraining(Callback):
     ) -> None:
         # Lightning calls this for a batch of None too, which it skips without on_train_batch_start.
         self.simulation.observes_in_eval = False
-        stepped = trainer.global_step != self._step_before or companions.refits_statistics(trainer)
+        stepped = trainer.global_step != self._step_before or other_callbacks.refits_statistics(trainer)
         self._step_before = trainer.global_step
         if stepped and any(phase.observe for phase in self._applied):
             self.simulation.stepping.commit(widen=self._calibrating)
@@ -212,7 +213,7 @@ class QuantizationAwareTraining(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tuner.end_step()
         self.simulation.stepping.manual = self.simulation.observes_in_eval = self.simulation.scheduled = False
-        companions.pause_model_selection(trainer, False)
+        other_callbacks.pause_model_selection(trainer, False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._simulation is not None:
@@ -233,8 +234,8 @@ class QuantizationAwareTraining(Callback):
             checkpoints.require_intact(trainer.ckpt_path)
         if checkpoints.KEY not in checkpoint:
             return
-        average = companions.averaged_module(trainer) if "current_model_state" in checkpoint else None
-        state.load(simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"])
+        average = other_callbacks.averaged_module(trainer) if "current_model_state" in checkpoint else None
+        stored_state.load(simulation_of(average) if average else self.simulation, checkpoint[checkpoints.KEY]["state"])
 
 
 def _save_apart(module: LightningModule, network: str, checkpoint: dict[str, Any]) -> None:
@@ -242,8 +243,8 @@ def _save_apart(module: LightningModule, network: str, checkpoint: dict[str, Any
 
     It stands in for the module's hook, as Lightning skips a callback's when it saves weights only.
     """
-    if stored := state.take(checkpoint["state_dict"], f"{network}." if network else ""):
-        stored["phases"] = state.phases_tensor(simulation_of(module))  # An averaged copy's are stale.
+    if stored := stored_state.take(checkpoint["state_dict"], f"{network}." if network else ""):
+        stored["phases"] = stored_state.phases_tensor(simulation_of(module))  # An averaged copy's are stale.
         checkpoint[checkpoints.KEY] = {"module": network, "state": stored}
     type(module).on_save_checkpoint(module, checkpoint)
 

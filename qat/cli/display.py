@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from qat.analysis.comparison import COLUMNS, Comparison, shown
-from qat.errors import printable
-from qat.export.report import VARIANTS, Report
+from qat.exporting.report import VARIANTS, Report
+from qat.support.errors import printable
 
 
 class LiveBar(RichProgressBar):

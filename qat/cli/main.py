@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import resources
 
-from qat.errors import QatError, printable
+from qat.support.errors import QatError, printable
 
 COMMANDS = {
     "train": ("train with QAT, then export and check the int8 model", "qat train recipe=digits trainer.devices=2"),
@@ -71,6 +71,6 @@ def main(argv: list[str] | None = None) -> None:
     command = parser.parse_args(argv[:1]).command
     arguments = commands[command].parse_intermixed_args(argv[1:])
     with reporting_errors():
-        from qat.cli.compose import run_with_hydra
+        from qat.cli.config.compose import run_with_hydra
 
         run_with_hydra(command, arguments.overrides, arguments.config_dir, arguments.multirun, bool(arguments.cfg))

@@ -8,7 +8,7 @@ from torch import nn
 
 from qat.config.qconfig import QConfig
 from qat.config.torch_ao import translate_qconfig
-from qat.errors import ConfigError
+from qat.support.errors import ConfigError
 
 #: A module class, a function, or the name of either (`"Conv2d"`, `"add"`).
 ObjectType = type | Callable[..., Any] | str

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from qat.errors import ConfigError, nearest
+from qat.support.errors import ConfigError, nearest
 
 
 def parent(name: str) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
-from qat.errors import ConfigError, require_one_of
+from qat.support.errors import ConfigError, require_one_of
 
 #: `auto` is dynamic for recurrent layers and static for all else.
 Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16"]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from qat.config.names import covers, require_module
-from qat.errors import ConfigError
+from qat.support.errors import ConfigError
 
 #: Where the freezes fall when left out, as shares of the quantized part of the run.
 FREEZE_BN_SHARE = 0.7

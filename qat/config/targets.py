@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from qat.errors import require_one_of
+from qat.support.errors import require_one_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from qat.config.qconfig import Activations, QConfig, Weights
-from qat.errors import ConfigError
+from qat.support.errors import ConfigError
 
 _OBSERVERS: dict[str, Any] = {
     "MinMaxObserver": "min_max",

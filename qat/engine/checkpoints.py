@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.names import covers
-from qat.engine import state
+from qat.engine import stored_state
+from qat.engine.intercept.scope import helper_methods, scope_key
+from qat.engine.ops.table import op_names
 from qat.engine.prepare import attach
-from qat.engine.scope import helper_methods, scope_key
-from qat.engine.simulation import simulations_in
-from qat.engine.table import op_names
-from qat.errors import CheckpointError, first_line
+from qat.engine.simulation.simulation import simulations_in
+from qat.support.errors import CheckpointError, first_line
 
 #: Where a Lightning checkpoint keeps the simulation, so that its `state_dict` fits the unprepared module.
 KEY = "qat"
@@ -70,9 +70,9 @@ def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[s
     weights = _under(checkpoint.get("state_dict", checkpoint), "")
     if KEY in checkpoint:
         return weights, checkpoint[KEY]["module"], checkpoint[KEY]["state"]
-    marker = state.PREFIX + "plan"
+    marker = stored_state.PREFIX + "plan"
     prefix = next((key.removesuffix(marker) for key in weights if str(key).endswith(marker)), "")
-    return weights, prefix.rstrip("."), state.take(weights, prefix)
+    return weights, prefix.rstrip("."), stored_state.take(weights, prefix)
 
 
 def _under(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ def load_into(model: nn.Module, weights: Mapping[str, Tensor], strict: bool = Tr
 
 
 def _own_weights(model: nn.Module) -> dict[str, Tensor]:
-    return {key: value for key, value in model.state_dict().items() if state.PREFIX not in key}
+    return {key: value for key, value in model.state_dict().items() if stored_state.PREFIX not in key}
 
 
 def require_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -143,7 +143,7 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
             "The checkpoint holds no quantization. Train on from it with `qat train init_from=FILE`, or load it with "
             "load_state_dict and call qat.prepare."
         )
-    plan = state.stored_plan(stored)
+    plan = stored_state.stored_plan(stored)
     is_network = _under(weights, module).keys() == _own_weights(model).keys()
     prefix = module if is_network else ""
     require_fit(model, _under(weights, prefix))
@@ -159,5 +159,5 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
     for simulation in simulations_in(model).values():
         simulation.detach()
     load_into(model, _under(weights, prefix))
-    state.load(attach(root, plan), stored)
+    stored_state.load(attach(root, plan), stored)
     return model

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from qat.engine.plan import Site
-from qat.engine.simulation import Simulation, simulation_of
+from qat.engine.planning.plan import Site
+from qat.engine.simulation.simulation import Simulation, simulation_of
 
 COLUMNS = ("site", "runs as", "weight", "ranges", "rule", "note")
 

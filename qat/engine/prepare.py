@@ -9,14 +9,14 @@ from torch import nn
 from qat.config.mapping import QConfigMapping, as_mapping
 from qat.config.names import covers, require_module
 from qat.config.targets import target_named
-from qat.engine import state
-from qat.engine.examples import as_examples
-from qat.engine.plan import Plan
-from qat.engine.planner import Planner
-from qat.engine.scope import Scope, is_compile_shell
-from qat.engine.simulation import Simulation, modules_under, simulation_of, simulations_in
-from qat.engine.trace import trace
-from qat.errors import ConfigError
+from qat.engine import stored_state
+from qat.engine.intercept.scope import Scope, is_compile_shell
+from qat.engine.planning.plan import Plan
+from qat.engine.planning.planner import Planner
+from qat.engine.simulation.simulation import Simulation, modules_under, simulation_of, simulations_in
+from qat.engine.tracing.tracer import trace
+from qat.support.errors import ConfigError
+from qat.support.examples import as_examples
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +47,7 @@ def attach(root: nn.Module, plan: Plan) -> Simulation:
     with torch.inference_mode(False):
         simulation = Simulation(root, plan)
         simulation.attach()
-    state.keep_in_state_dict(simulation)
+    stored_state.keep_in_state_dict(simulation)
     return simulation
 
 
@@ -97,7 +97,7 @@ def prepare(
         if isinstance(scope, Scope) and scope.owner is not earlier:
             raise ConfigError(f"The module {name!r} is part of another prepared model. Prepare one of the two.")
 
-    stored = state.save(earlier) if earlier else None
+    stored = stored_state.save(earlier) if earlier else None
     if earlier:
         earlier.detach()
     plan = earlier.plan if earlier else None
@@ -111,7 +111,7 @@ def prepare(
         if plan is not None:
             simulation = attach(root, plan)
             if earlier and stored and _same_numbers(plan, earlier.plan):
-                state.load(simulation, stored)
+                stored_state.load(simulation, stored)
     return model
 
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.numerics import masks
-from qat.numerics.compiled import Kernel, flat, in_memory_order, shaped
+from qat.numerics.fast import masks
+from qat.numerics.fast.compiled import Kernel, flat, in_memory_order, shaped
 from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
 from qat.numerics.straight_through import straight_through
 

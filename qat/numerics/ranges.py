@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qat.config.qconfig import Activations, Weights
-from qat.distributed import many_ranks
 from qat.numerics.grid import MIN_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
+from qat.support.distributed import many_ranks
 
 #: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
 #: by it removes the pull towards zero from the steps before the range was first set.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from qat.config.qconfig import Weights
-from qat.numerics.compiled import Kernel, in_memory_order, shaped
+from qat.numerics.fast.compiled import Kernel, in_memory_order, shaped
 from qat.numerics.grid import BIAS_PEAK, MIN_SCALE, symmetric_scale, to_integers
 from qat.numerics.straight_through import straight_through
 

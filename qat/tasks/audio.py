@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from qat.errors import ConfigError, DataError, first_line
+from qat.support.errors import ConfigError, DataError, first_line
 from qat.tasks.data import FolderData
 from qat.tasks.libraries import optional_library
 from qat.tasks.readers.folders import ByClass, Formats, Listing

@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from qat.engine.examples import Example, as_example
-from qat.engine.structure import tensors_in
-from qat.errors import DataError
+from qat.support.errors import DataError
+from qat.support.examples import Example, as_example
+from qat.support.pytree import tensors_in
 from qat.tasks.sharding import shard
 
 _LABEL_KEYS = ("labels", "label")

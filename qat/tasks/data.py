@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from qat.errors import CheckpointError, ConfigError, DataError, nearest
+from qat.support.errors import CheckpointError, ConfigError, DataError, nearest
 from qat.tasks import splits
 from qat.tasks.readers.folders import ByClass
 from qat.tasks.readers.names import folded, nfc

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from qat.errors import ConfigError
+from qat.support.errors import ConfigError
 from qat.tasks import huggingface, models
 from qat.tasks.libraries import optional_library
 from qat.tasks.text import DEFAULT_MAX_LENGTH

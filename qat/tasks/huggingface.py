@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qat.errors import DataError, first_line
+from qat.support.errors import DataError, first_line
 from qat.tasks.libraries import loading_failed, optional_library
 
 #: These number their positions from the pad id plus one, so the first ones are not for tokens.

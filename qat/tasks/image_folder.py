@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from qat.errors import ConfigError, require_one_of
+from qat.support.errors import ConfigError, require_one_of
 from qat.tasks.data import FolderData
 from qat.tasks.readers.folders import Formats, Listing
 from qat.tasks.readers.images import read_image

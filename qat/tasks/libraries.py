@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from qat.errors import ConfigError, first_line
+from qat.support.errors import ConfigError, first_line
 
 
 def optional_library(name: str, extra: str = "") -> Any:

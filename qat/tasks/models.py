@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.errors import ConfigError, first_line, require_one_of
+from qat.support.errors import ConfigError, first_line, require_one_of
 from qat.tasks.huggingface import load_config
 from qat.tasks.libraries import loading_failed, optional_library
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
-from qat.errors import DataError, first_line
+from qat.support.errors import DataError, first_line
 from qat.tasks.data import SplitData
 from qat.tasks.splits import held_out
 

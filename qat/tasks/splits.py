@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from qat.errors import DataError
+from qat.support.errors import DataError
 from qat.tasks.readers.names import nfc
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from qat.errors import ConfigError, DataError, nearest, require_one_of
+from qat.support.errors import ConfigError, DataError, nearest, require_one_of
 from qat.tasks.data import SplitData
 from qat.tasks.huggingface import load_tokenizer
 from qat.tasks.readers import labels

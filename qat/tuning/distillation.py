@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine.examples import Example
-from qat.engine.inspection import MASK_LEVEL
+from qat.engine.copies import device_replica
 from qat.engine.prepare import unwrapped
-from qat.engine.replica import device_replica
-from qat.engine.simulation import simulation_of
-from qat.engine.structure import tensors_in
-from qat.errors import ConfigError
+from qat.engine.simulation.simulation import simulation_of
+from qat.engine.tracing.op_facts import MASK_LEVEL
+from qat.support.errors import ConfigError
+from qat.support.examples import Example
+from qat.support.pytree import tensors_in
 
 
 def looks_untrained(model: nn.Module) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qat.engine.structure import tensors_in
+from qat.support.pytree import tensors_in
 
 #: What is shown for no noise at all. fp32 itself is not much more exact.
 EXACT_DB = 120.0

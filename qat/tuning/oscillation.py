@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.qconfig import FEW_BITS
-from qat.engine.run import Run
-from qat.engine.simulation import simulation_of
+from qat.engine.simulation.forward import Run
+from qat.engine.simulation.simulation import simulation_of
 from qat.numerics.grid import to_integers
 from qat.numerics.weights import weight_steps
 

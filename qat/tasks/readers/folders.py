@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qat.errors import DataError
+from qat.support.errors import DataError
 from qat.tasks.readers.names import nfc
 
 ByClass = dict[str, list[Path]]

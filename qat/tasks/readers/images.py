@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy
 from PIL import Image, ImageOps, ImageStat, TiffImagePlugin
 
-from qat.errors import DataError, first_line
+from qat.support.errors import DataError, first_line
 
 #: Visible pixels that are brighter than this on average, out of 255, would be lost on white.
 _LIGHT_INK = 192

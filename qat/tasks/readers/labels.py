@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 
-from qat.errors import DataError
+from qat.support.errors import DataError
 from qat.tasks.readers.names import folded
 
 #: Full-width letters and digits, which East Asian keyboards type, and the typographic minus.

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from qat.errors import DataError
+from qat.support.errors import DataError
 from qat.tasks.readers.folders import some_of, subfolders
 
 _TRAIN_WORDS = ("train", "training")

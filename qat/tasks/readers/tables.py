@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from qat.errors import DataError, nearest
+from qat.support.errors import DataError, nearest
 from qat.tasks.readers.names import folded
 
 #: A header's name, or a position from 0 in a file with no header.

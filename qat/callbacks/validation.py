@@ -1,0 +1,131 @@
+"""Scores a copy of a LightningModule with its own validation code, on the devices and the ranks that trained it."""
+
+import copy
+import math
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from tempfile import TemporaryDirectory
+from types import MethodType
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from rich.console import Console
+from rich.progress import Progress
+from torch import nn
+from torchmetrics import Metric
+
+from qat.callbacks.data import loaders
+from qat.callbacks.internals.scoring_trainer import Bar, LendingOptimizers, ScratchLogger, Tally, strategy_like
+from qat.exporting.check.task import Task, float_and_simulated
+from qat.support.distributed import ALONE, Ranks
+from qat.support.errors import ConfigError, ExportError, QatError, first_line
+from qat.support.overriding import overriding
+from qat.support.quiet import quietly
+
+#: The file runs on the CPU, on at most this many validation samples over all ranks.
+MAX_SAMPLES = 10_000
+#: They have run already. Running them again could replace trained layers, or free data.
+_SET_UP_HOOKS = ("prepare_data", "setup", "teardown")
+
+
+def require_sample_limit(max_samples: int | None) -> None:
+    if max_samples is not None and not (isinstance(max_samples, int) and max_samples >= 1):
+        raise ConfigError(f"max_samples={max_samples!r} is not allowed. Use a whole number from 1 up, or None for all.")
+
+
+def lightnings_own(instance: Any, base: type, *hooks: str) -> dict[str, Any]:
+    """Lightning takes these for not overridden, and so makes no process group to wait for `prepare_data` in."""
+    return {hook: MethodType(getattr(base, hook), instance) for hook in hooks}
+
+
+class Validation:
+    """A module's validation. With many ranks, all must use it together, and all get the same scores.
+
+    Args:
+        data: The validation loaders, as the module or the data module gives them.
+        datamodule: The data module, for its batch hooks.
+        like: The trainer whose device, ranks, loader settings, optimizers and taste for progress bars carry over.
+            Without one, this runs alone on the CPU.
+    """
+
+    def __init__(self, data: Any, datamodule: LightningDataModule | None, like: Trainer | None = None) -> None:
+        self.data, self.datamodule, self.like = data, datamodule, like
+        self.ranks = Ranks.all() if like is not None and like.world_size > 1 else ALONE
+        self.sharding = loaders.Sharding.of(like) if like else loaders.Sharding()
+        self.limit_batches: Any = like.limit_val_batches if like else 1.0
+        self.fraction = 1.0
+        #: Of the latest pass: the samples on all ranks, and the batches of the longest loader.
+        self.samples = self.batches = 0
+
+    def __call__(self, module: Any) -> dict[str, float]:
+        for metric in module.modules():
+            if isinstance(metric, Metric):
+                metric.reset()
+        module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
+        shows = sys.stdout.isatty() and self.ranks.rank == 0
+        shows = shows and (self.like is None or self.like.progress_bar_callback is not None)
+        progress, tally = Progress(console=Console(), transient=True), Tally()
+        skipped = lightnings_own(module, LightningModule, *_SET_UP_HOOKS, "configure_model", "configure_callbacks")
+        with quietly(), progress if shows else nullcontext(), TemporaryDirectory() as scratch:
+            trainer = self._trainer(ScratchLogger(scratch), [tally, Bar(progress)])
+            try:
+                with overriding(module, **skipped):
+                    results = trainer.validate(module, datamodule=self._datamodule(), verbose=False)
+            except QatError:
+                raise
+            except Exception as error:
+                raise ExportError(
+                    f"The module's validation code failed in the check, which runs it on a copy ({first_line(error)}). "
+                    "Mend it, or export the checkpoint with qat.restore and qat.export."
+                ) from error
+        scores = {name: value for result in results for name, value in result.items()}
+        scores, self.samples, self.batches = tally.over(self.ranks, scores)
+        return scores
+
+    def _trainer(self, logger: ScratchLogger, callbacks: list[Any]) -> Trainer:
+        return Trainer(
+            strategy=strategy_like(self.like),
+            devices=1,
+            plugins=[LightningEnvironment()],
+            logger=logger,
+            callbacks=[LendingOptimizers(self.like.optimizers if self.like else []), *callbacks],
+            enable_progress_bar=False,
+            enable_checkpointing=False,
+            inference_mode=False,
+            limit_val_batches=self.limit_batches,
+            use_distributed_sampler=self.sharding.automatic,
+        )
+
+    def _datamodule(self) -> LightningDataModule:
+        data = loaders.each_plain(self.data, lambda one: loaders.for_evaluation(one, self.sharding, self.fraction))
+        datamodule = LightningDataModule() if self.datamodule is None else copy.copy(self.datamodule)
+        skipped = lightnings_own(datamodule, LightningDataModule, *_SET_UP_HOOKS)
+        vars(datamodule).update(skipped, val_dataloader=lambda: data)
+        return datamodule
+
+    def _reduced_to(self, max_samples: int) -> "Validation":
+        """After a pass: the same on fewer samples. They are drawn from all over the data where the loaders allow."""
+        reduced, fraction = copy.copy(self), max_samples / self.samples
+        takes_all = isinstance(self.limit_batches, float) and self.limit_batches == 1
+        if takes_all and all(map(loaders.is_plain, loaders.flattened(self.data))):
+            reduced.fraction = fraction
+        else:
+            reduced.limit_batches = max(math.floor(self.batches * fraction), 1)
+        return reduced
+
+    def task(self, max_samples: int | None, place: Callable[[Any], nn.Module] | None = None) -> Callable[[Any], Task]:
+        """For `Export.task`. `place` gives the copy to validate, if that is not the CPU replica itself."""
+
+        def set_up(replica: nn.Module) -> Task:
+            model = place(replica) if place else replica
+            scores = float_and_simulated(self, model)
+            if max_samples is None or self.samples <= max_samples:
+                return Task(model, self, scores, {"samples": self.samples, "checked_samples": self.samples})
+            reduced = self._reduced_to(max_samples)
+            reduced_scores = float_and_simulated(reduced, model)
+            counts = {"samples": self.samples, "checked_samples": reduced.samples}
+            return Task(model, reduced, reduced_scores, {**counts, "metrics": scores})
+
+        return set_up

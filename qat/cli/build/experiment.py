@@ -1,0 +1,130 @@
+"""Builds the LightningModule and the data that a config describes."""
+
+import functools
+import inspect
+import re
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any
+
+import torch
+import yaml
+from lightning.pytorch import LightningModule
+from torch import nn
+
+from qat.callbacks.validation import MAX_SAMPLES
+from qat.cli.build import targets
+from qat.cli.config import effects
+from qat.cli.config.job import Job
+from qat.cli.config.schema import Config, Grid, QConfigs, Rule
+from qat.config.mapping import QConfigMapping
+from qat.config.qconfig import PARTS, QConfig
+from qat.support.errors import ConfigError
+from qat.tasks.classification import Classification
+
+
+@dataclass
+class Experiment:
+    module: LightningModule
+    #: The submodules to quantize, as the callback takes them.
+    modules: list[str]
+    #: The model that the config names, which `module` may wrap.
+    model: nn.Module
+    #: The config's sections that the module has no use for.
+    unused: tuple[str, ...] = ()
+
+
+def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
+    inherited, own = (each.model_dump(include=set(Rule.model_fields), exclude_unset=True) for each in (defaults, rule))
+    if inherited.get("scheme") == "float":
+        del inherited["scheme"]
+    settings = inherited | own
+    scheme = settings.pop("scheme", "auto")
+    if scheme in ("float", "float16"):
+        return None if scheme == "float" else QConfig.float16()
+    layer = {key: value for key, value in settings.items() if key in Grid.model_fields and key != "fixed_range"}
+    for name in settings.keys() & PARTS:
+        settings[name] = None if settings[name] is None else QConfig.static(**(layer | settings[name]))
+    if scheme in ("auto", "static"):
+        # Only a static recurrent layer has parts, so naming one asks for that.
+        return replace(QConfig.static(**settings), scheme="static" if settings.keys() & PARTS else scheme)
+    for_weights = settings.keys() & inspect.signature(QConfig.dynamic).parameters.keys()
+    return getattr(QConfig, scheme)(**{key: settings[key] for key in for_weights})
+
+
+def mapping_from(section: QConfigs) -> QConfigMapping:
+    mapping = QConfigMapping().set_global(_qconfig(section, section))
+    setters = (mapping.set_object_type, mapping.set_module_name_regex, mapping.set_module_name)
+    for setter, rules in zip(setters, (section.types, section.patterns, section.modules), strict=True):
+        for name, rule in rules.items():
+            setter(name, _qconfig(rule, section))
+    for call in section.calls:
+        mapping.set_module_name_object_type_order(call.module, call.type, call.index, _qconfig(call.qconfig, section))
+    return mapping
+
+
+def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weights: bool) -> Experiment:
+    """Without `with_weights` a checkpoint will supply them, so none are downloaded."""
+    section = config.model
+    if not with_weights and section.get("pretrained") is True and section["_target_"].startswith("qat.tasks."):
+        section = {**section, "pretrained": False}
+    optimizer = functools.partial(_optimizer, config.optimizer)
+    if config.optimizer:
+        optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
+    model = targets.build("model", section, {**facts, "optimizer": optimizer})
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
+    if not job.from_stored or job.given_under("qconfig"):
+        _require_recurrent_layers(config.qconfig, model)
+    if isinstance(model, LightningModule):
+        built = Experiment(model, config.qconfig.only, model, _unused_sections(job, config, type(model).__name__))
+    elif config.qconfig.only:
+        raise ConfigError("qconfig.only is for a LightningModule. Use qconfig.modules.NAME=float to leave parts out.")
+    else:
+        built = Experiment(targets.build("task", config.task, model=model, optimizer=optimizer), ["model"], model)
+    effects.require_a_metric(job, monitored(config, built)[0])
+    return built
+
+
+def _unused_sections(job: Job, config: Config, name: str) -> tuple[str, ...]:
+    job.refuse(("task",), f"{name} is a LightningModule, and has its own steps. Leave it out.")
+    if "optimizer" in targets.parameters_of("model", config.model) and "optimizer" not in config.model:
+        return ("task",)
+    remedy = "Set it in the module, or give its constructor an `optimizer` argument."
+    job.refuse(("optimizer",), f"{name} configures its own optimizer. {remedy}")
+    default = yaml.safe_load((resources.files("qat.conf") / "optimizer" / "adamw.yaml").read_bytes())
+    if job.command == "train" and not job.from_stored and config.optimizer != default:
+        raise ConfigError(f"The recipe's optimizer has no effect here: {name} configures its own. {remedy}")
+    return ("task", "optimizer")
+
+
+def _require_recurrent_layers(section: QConfigs, model: nn.Module) -> None:
+    if not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
+        for key, rule in (("qconfig", section), *effects.rules_in(section)):
+            for name in sorted(rule.model_fields_set & {*PARTS, "split_gates"}):
+                raise ConfigError(f"{key}.{name} has no effect here: the model has no recurrent layer. Leave it out.")
+
+
+def _optimizer(section: dict[str, Any], params: Any) -> torch.optim.Optimizer:
+    return targets.build("optimizer", section, params=list(params))
+
+
+def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
+    """The metric that picks the best checkpoint, and whether its `max` or `min` is best."""
+    monitor = config.export.monitor or ("val/accuracy" if isinstance(experiment.module, Classification) else None)
+    if monitor is not None and config.export.mode is None and not re.search("acc|loss", monitor):
+        raise ConfigError(f"Is a higher {monitor} better? Add export.mode=max or export.mode=min.")
+    return monitor, config.export.mode or ("min" if "loss" in (monitor or "") else "max")
+
+
+def export_limits(config: Config, experiment: Experiment) -> dict[str, Any]:
+    monitor, mode = monitored(config, experiment)
+    limits = config.export.model_dump(include={"tolerance", "metric_tolerance", "max_drop", "runtimes"})
+    return {**limits, "monitor": monitor, "higher_is_better": mode == "max"}
+
+
+def max_samples(job: Job, config: Config) -> int | None:
+    """`qat evaluate` is there to score the whole validation set."""
+    if job.command == "evaluate":
+        return config.export.max_samples if "export.max_samples" in job.given else None
+    return config.export.max_samples if "max_samples" in config.export.model_fields_set else MAX_SAMPLES

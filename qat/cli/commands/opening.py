@@ -1,0 +1,202 @@
+"""A checkpoint as a quantized model on the CPU, for the commands that train nothing."""
+
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+
+from qat.callbacks.data.dry_runs import DryRuns, replay
+from qat.callbacks.network import choose_network, network_examples
+from qat.callbacks.training import QuantizationAwareTraining
+from qat.callbacks.validation import Validation
+from qat.cli.build import data as data_module
+from qat.cli.build import experiment, trainer
+from qat.cli.config import effects, stored
+from qat.cli.config.job import Job
+from qat.cli.config.schema import Config, QConfigs
+from qat.engine import checkpoints
+from qat.engine.copies import switch_to_int8
+from qat.engine.prepare import prepare
+from qat.engine.simulation.simulation import simulation_of, simulations_in
+from qat.exporting.pipeline import Export
+from qat.exporting.report import Limits
+from qat.support.errors import DataError, printable
+from qat.support.examples import Example
+from qat.support.preserve import keeping_random_state
+from qat.tasks.data import SplitData
+from qat.tasks.defaults import completed
+from qat.tuning.calibration.calibrate import calibrate_on
+
+_NOTHING = "a model that is all in float has nothing to export. Name a scheme, such as qconfig=static."
+
+
+@dataclass
+class Opened:
+    job: Job
+    config: Config
+    built: experiment.Experiment
+    #: None if there is no data module, or if its data is not here.
+    data: LightningDataModule | None
+    network: str
+    example: Example
+    #: The parts of the network that are quantized, and how.
+    parts: tuple[str, ...]
+    qconfig: QConfigs
+    #: For the report: the classes, the preprocessing and what the model was calibrated on.
+    entries: dict[str, Any]
+
+    def validation(self) -> Validation | None:
+        source = self.data or self.built.module
+        if not (is_overridden("val_dataloader", source) and is_overridden("validation_step", self.built.module)):
+            return None
+        return Validation(source.val_dataloader(), self.data)
+
+    def export(self) -> Export:
+        limits, validation = Limits(**experiment.export_limits(self.config, self.built)), self.validation()
+        task = validation.task(experiment.max_samples(self.job, self.config)) if validation else None
+        return Export(self.built.module, self.network, self.example, limits, task)
+
+    def prepare(self, module: nn.Module, qconfig: QConfigs) -> nn.Module:
+        mapping, network = experiment.mapping_from(qconfig), module.get_submodule(self.network)
+        return prepare(network, mapping, self.example, target=qconfig.target, modules=self.parts)
+
+    def training_steps(self) -> list[Example]:
+        """The calls that `training_step` makes of the network on batches of the training data, for `calibrate`."""
+        module, source = self.built.module, self.data or self.built.module
+        if not is_overridden("train_dataloader", source):
+            raise DataError("Calibration needs training data. Add data=NAME.")
+
+        def step(batch: Any, number: int) -> None:
+            batch = source.on_before_batch_transfer(batch, 0)
+            batch = source.on_after_batch_transfer(source.transfer_batch_to_device(batch, module.device, 0), 0)
+            takes_index = module.training_step.__code__.co_argcount > 2
+            module.training_step(batch, *[number] * takes_index)
+
+        simulation, count = simulation_of(module), max(self.config.schedule.calibration_steps, 1)
+        dry_runs = DryRuns(module.train(), simulation, step)
+        module.eval()
+        with keeping_random_state(), simulation.switched(fake_quant=False):
+            steps = list(dry_runs.examples(data_module.training_batches(source.train_dataloader()), count))
+        if not steps:
+            raise DataError(f"Calibration cannot run the module's training_step, as {dry_runs.failure}.")
+        return steps
+
+    def network_calls(self, steps: list[Example], count: int) -> list[Example]:
+        """Up to `count` calls of the whole network among those steps, or else the example."""
+        calls = (arguments for step in steps for key, arguments in step.args[0] if key == "")
+        return list(itertools.islice(calls, count)) or [self.example.placed_like(self.built.module)]
+
+
+def calibrate(module: nn.Module, steps: list[Example]) -> None:
+    simulation = simulation_of(module)
+    calibrate_on(simulation, steps, functools.partial(replay, simulation))
+
+
+@contextmanager
+def open_checkpoint(job: Job, config: Config, needs_data: bool, calibrates: bool = True) -> Iterator[Opened]:
+    """A float checkpoint, or the model as the config builds it, is prepared and calibrated."""
+    with nullcontext() if stored.has_own_code_only(job.values) else data_module.group_of_one():
+        yield _open(job, config, needs_data, calibrates)
+
+
+def _set_up(data: LightningDataModule | None, lightning: Trainer, missing: str | None, optional: bool) -> bool:
+    """Whether the data is here."""
+    try:
+        if missing is not None:
+            raise DataError(missing)
+        if data is not None:
+            data_module.set_up(data, lightning)
+    except (DataError, FileNotFoundError) as error:
+        # Data that is there but does not fit the checkpoint is an error.
+        if not optional or not (missing or isinstance(error, FileNotFoundError) or _is_absent(data)):
+            raise
+        print(printable(f"Note: the data is not here, so the check has no task metric. {error}"), file=sys.stderr)
+        return False
+    return True
+
+
+def _is_absent(data: Any) -> bool:
+    if not isinstance(data, SplitData):
+        return True
+    paths = [path for name in ("root", "train", "val") if isinstance(path := getattr(data, name, None), Path)]
+    return not data.stored_classes or not all(path.exists() for path in paths) or not any(map(_has_files, paths))
+
+
+def _has_files(path: Path) -> bool:
+    return path.is_file() or any(path.iterdir())
+
+
+def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opened:
+    path = Path(config.checkpoint) if config.checkpoint else None
+    checkpoint = checkpoints.read_checkpoint(path) if path else {}
+    run, (weights, _, quantization) = checkpoint.get(stored.CHECKPOINT_KEY, {}), checkpoints.split(checkpoint)
+    qconfig = _qconfig(job, config, bool(checkpoint), bool(quantization))
+    if not run:
+        config = config.model_copy(
+            update=dict(zip(("model", "data"), completed(config.model, config.data), strict=True))
+        )
+
+    lightning = trainer.on_the_cpu()
+    seed_everything(config.seed, verbose=False)
+    data = data_module.build_data(config, checkpoint, path)
+    is_here = _set_up(data, lightning, job.data_missing, optional=bool(run and quantization and not needs_data))
+    facts = {**data_module.facts_of(data if is_here else None), **run.get("facts", {})}
+    built = experiment.build_experiment(job, config, facts, calibrates and not checkpoint)
+    _attach(built.module, lightning, is_users=built.model is built.module)
+    if quantization:
+        checkpoints.restore(built.module, checkpoint)
+        network, parts = next(iter(simulations_in(built.module))), simulation_of(built.module).plan.roots
+    else:
+        network, parts = choose_network(built.module, built.modules)
+        if checkpoint:
+            checkpoints.load_weights(built.model, weights)
+
+    training = checkpoint.get("callbacks", {}).get(QuantizationAwareTraining.__name__, {})
+    entries = {"checkpoint": path.name if path else None, "calibration": training.get("calibration")}
+    entries.update(getattr(data, "report_entries", {}) if is_here or isinstance(data, SplitData) else {})
+    data = data if is_here else None
+    blank = Example(*run["example"]) if data is None and run.get("example") else None
+    example = network_examples(built.module.float(), network, blank or data_module.example_for(built, data), None)[0]
+    opened = Opened(job, config, built, data, network, example, parts, qconfig, entries)
+    if not quantization:
+        opened.prepare(built.module, qconfig)
+        if calibrates:
+            print("Note: these weights were not trained quantized, so they are only calibrated.", file=sys.stderr)
+            calibrate(built.module, steps := opened.training_steps())
+            entries["calibration"] = {"batches": len(steps), "note": None}
+    switch_to_int8(built.module)
+    return opened
+
+
+def _attach(module: LightningModule, lightning: Trainer, is_users: bool) -> None:
+    module.trainer = lightning
+    lightning.strategy.connect(module)
+    if is_users:
+        module.prepare_data()
+        module.setup("fit")
+        module.configure_model()
+
+
+def _qconfig(job: Job, config: Config, has_checkpoint: bool, is_quantized: bool) -> QConfigs:
+    if is_quantized:
+        remedy = "To quantize it otherwise, train on from it with qat train init_from=FILE."
+        job.refuse(("qconfig",), f"the checkpoint holds the quantization that it was trained with. {remedy}")
+        if job.command != "analyze":
+            job.refuse(("schedule",), "the checkpoint is calibrated already. Leave it out.")
+        return config.qconfig
+    qconfig = config.qconfig
+    if has_checkpoint and not qconfig.quantizes:
+        # A float run's own qconfig says nothing about how to quantize it.
+        job.refuse(("qconfig.scheme",) + ("qconfig",) * (job.given.get("qconfig") == "qconfig=float"), _NOTHING)
+        qconfig = qconfig.model_copy(update={"scheme": "auto"})
+    if job.given_under("qconfig") or not job.from_stored:
+        effects.require_rules_take_effect(qconfig)
+    return qconfig

@@ -1,0 +1,1 @@
+"""From the command's arguments to a checked config."""

@@ -1,0 +1,1 @@
+"""A training run: its folder, its ranks and its fit."""

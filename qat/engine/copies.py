@@ -1,0 +1,141 @@
+"""The copy that export, analysis and distillation work on, so that the user's model is never touched."""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from qat.engine.intercept.scope import Scope, is_compile_shell
+from qat.engine.simulation.simulation import simulation_of
+from qat.support.errors import ExportError, first_line
+
+Model = TypeVar("Model", bound=nn.Module)
+#: Gives the copy of a tensor's values.
+Place = Callable[[Tensor], Tensor]
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    """A model on the meta device gets its values later, from a checkpoint."""
+    return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
+
+
+def _in_place(tensor: Tensor) -> Tensor:
+    return _on_cpu(tensor) if tensor.is_meta else tensor.detach().clone()
+
+
+def _without_weights(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="meta") if isinstance(tensor, nn.Parameter) else _in_place(tensor)
+
+
+def _copied(tensor: Tensor, place: Place) -> Tensor:
+    values = place(tensor)
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+class _Placing(TorchFunctionMode):
+    """Meets every tensor that deepcopy does, in whatever object it lies."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__()
+        self.place = place
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not (args[0].is_cpu and args[0].is_leaf):
+            return _copied(args[0], self.place)
+        return func(*args, **(kwargs or {}))
+
+
+def _shortcuts(model: nn.Module, place: Place) -> dict[int, Any]:
+    """A memo for deepcopy, with what `_Placing` does not meet and what cannot be copied."""
+    memo: dict[int, Any] = {id(p): _copied(p, place) for p in model.parameters() if type(p) is nn.Parameter}
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            memo[id(module.process_group)] = None
+        if place is _on_cpu:
+            devices = (value for value in vars(module).values() if isinstance(value, torch.device))
+            memo.update({id(device): torch.device("cpu") for device in devices})
+    return memo
+
+
+def _uncompile(module: nn.Module) -> None:
+    """A compiled method is a closure over the original module, so a copy must do without it."""
+    vars(module).pop("_compiled_call_impl", None)
+    if is_compile_shell(module):
+        vars(module)["forward"] = module.get_submodule("_orig_mod")
+    for name, value in list(vars(module).items()):
+        if isinstance(value, Scope) and hasattr(value.replaced, "_torchdynamo_orig_callable"):
+            value.replaced = None
+        elif hasattr(type(module), name) and hasattr(value, "_torchdynamo_orig_callable"):
+            del vars(module)[name]
+
+
+def _rebound(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
+    """The copy of `value`; for a function, one whose closure and defaults hold the copies."""
+    if not isinstance(value, FunctionType) or depth == 0:
+        return copies.get(id(value), value)
+    try:
+        held = [cell.cell_contents for cell in value.__closure__ or ()]
+    except ValueError:  # A variable that was never assigned.
+        return value
+    inner, defaults = ([_rebound(x, copies, depth - 1) for x in xs] for xs in (held, value.__defaults__ or ()))
+    if all(new is old for new, old in zip([*inner, *defaults], [*held, *(value.__defaults__ or ())], strict=True)):
+        return value
+    function = FunctionType(value.__code__, value.__globals__, None, tuple(defaults), tuple(map(CellType, inner)))
+    function.__kwdefaults__ = value.__kwdefaults__
+    return functools.update_wrapper(function, value)
+
+
+def _rebind_closures(module: nn.Module, copies: dict[int, Any]) -> None:
+    """deepcopy leaves a lambda or a hook pointing at the original module, whose tensors would become constants."""
+    for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        for key, value in list(holder.items()):
+            if isinstance(value, FunctionType):
+                holder[key] = _rebound(value, copies)  # type: ignore[index]
+
+
+def _copy(model: Model, place: Place) -> Model:
+    simulation_of(model).stepping.settle()
+    try:
+        with torch.inference_mode(False):
+            copies = _shortcuts(model, place)
+            with _Placing(place):
+                replica = copy.deepcopy(model, copies)
+    except (TypeError, RuntimeError) as error:
+        raise ExportError(
+            f"Export and distillation need a copy of the model, and copying failed ({first_line(error)}). "
+            "Keep open files, locks and the like out of the module's attributes."
+        ) from error
+    for module in replica.modules():
+        _uncompile(module)
+        _rebind_closures(module, copies)
+    switch_to_int8(replica)
+    return replica
+
+
+def cpu_replica(model: Model) -> Model:
+    """A copy with all its tensors on the CPU: in fp32 and eval mode, with fake-quant on and the observers off."""
+    replica = _copy(model, _on_cpu)
+    with torch.inference_mode(False):
+        return replica.cpu().float()
+
+
+def device_replica(model: Model) -> Model:
+    """A copy whose tensors are where the model's are: in eval mode, with fake-quant on and the observers off."""
+    return _copy(model, _in_place)
+
+
+def weightless_replica(model: Model) -> Model:
+    """A copy whose parameters take no memory. Replicas of it have zeros for weights."""
+    return _copy(model, _without_weights)
+
+
+def switch_to_int8(replica: nn.Module) -> None:
+    replica.eval()
+    simulation = simulation_of(replica)
+    simulation.stepping.manual, simulation.observes_in_eval, simulation.scheduled = True, False, False
+    simulation.phases = {name: phase.updated(False, True, True) for name, phase in simulation.phases.items()}

@@ -1,0 +1,63 @@
+"""Adding a user's op or module to the op table."""
+
+from typing import Any, Literal
+
+from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.overrides import wrap_torch_function
+
+from qat.config.qconfig import Activations
+from qat.engine.ops.op import Op
+from qat.engine.ops.table import BY_MODULE_TYPE, add_row
+from qat.support.errors import ConfigError, require_one_of
+from qat.support.pytree import tensors_in
+
+OPAQUE = Op("opaque", "float", operands=None)
+_OPAQUE_FLAG = "_qat_opaque"
+
+# A parametrization computes a weight, and the result is quantized where it is used.
+BY_MODULE_TYPE[ParametrizationList] = OPAQUE
+
+
+def register_op(
+    target: Any,
+    role: Literal["own_range", "keeps_range", "float"] = "own_range",
+    *,
+    fixed_range: tuple[float, float] | None = None,
+) -> Any:
+    """Makes a module class or a function one op, whose inside runs in float. Call it before `prepare`.
+
+    `own_range` quantizes its inputs and its output, which takes `fixed_range` if that is given.
+    `keeps_range` says that it only moves values. Returns the target, so it works as a decorator; a plain
+    Python function is seen only when called through what is returned.
+    """
+    require_one_of("role", role, ("own_range", "keeps_range", "float"))
+    Activations(fixed_range=fixed_range)
+    if not callable(target) or isinstance(target, nn.Module):
+        raise ConfigError(f"register_op takes a module class or a function, not {type(target).__name__}.")
+    name = getattr(target, "__name__", None) or getattr(target, "_name", str(target))
+    if isinstance(target, type):
+        BY_MODULE_TYPE[target] = Op(name, role, operands=None, fixed_range=fixed_range)
+        return target
+    visible = wrap_torch_function(lambda *args, **kwargs: tensors_in((args, kwargs)))(target)
+    # A custom op reaches the mode as its packet or as one overload, depending on how it is called.
+    packet = getattr(getattr(target, "_opoverload", target), "overloadpacket", target)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
+    add_row(Op(name, role, (visible, packet, *overloads), operands=None, fixed_range=fixed_range))
+    return visible
+
+
+def mark_opaque(module: Any) -> Any:
+    """Runs a module, or every module of a class, in float without looking inside. Call it before `prepare`."""
+    if isinstance(module, type):
+        BY_MODULE_TYPE[module] = OPAQUE
+    else:
+        setattr(module, _OPAQUE_FLAG, True)
+    return module
+
+
+def whole_module_op(module: nn.Module) -> Op | None:
+    """The op that stands for the whole of this module's forward, if there is one."""
+    if getattr(module, _OPAQUE_FLAG, False):
+        return OPAQUE
+    return next((BY_MODULE_TYPE[kind] for kind in type(module).__mro__ if kind in BY_MODULE_TYPE), None)

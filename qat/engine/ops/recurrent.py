@@ -1,0 +1,54 @@
+"""One shape for every recurrent op: layers, cells, and padded or packed sequences."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from qat.engine.ops.op import Arguments
+
+
+class SweepTensors(NamedTuple):
+    """The parameters of one direction of one layer."""
+
+    #: Input to hidden, hidden to hidden, and the projection if there is one.
+    matrices: tuple[Tensor, ...]
+    biases: tuple[Tensor | None, Tensor | None]
+
+
+class RecurrentCall:
+    def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
+        self.function, self.args = function, arguments.args
+        self.kind, self.is_cell = arguments.op.name.removesuffix("_cell"), arguments.op.name.endswith("_cell")
+        self.input, *rest = self.args
+        #: For packed input, how many sequences each step has.
+        self.batch_sizes = None if self.is_cell or isinstance(rest[2], bool) else rest.pop(0)
+        self.state: tuple[Tensor, ...] = tuple(rest[0]) if self.kind == "lstm" else (rest[0],)
+        if self.is_cell:
+            self.directions, self.dropout, self.batch_first = 1, 0.0, False
+            self.sweeps = [SweepTensors(tuple(rest[1:3]), tuple([*rest[3:], None, None][:2]))]  # type: ignore[arg-type]
+            return
+        parameters, has_biases, layers, dropout, training, bidirectional = rest[1:7]
+        self.directions, self.dropout = 1 + bidirectional, dropout if training else 0.0
+        self.batch_first = self.batch_sizes is None and rest[7]
+        each = len(parameters) // (layers * self.directions)
+        self.sweeps = [_sweep(parameters[i : i + each], has_biases) for i in range(0, len(parameters), each)]
+
+    def layers(self) -> Iterator[range]:
+        """The indices of each layer's sweeps, the forward one first."""
+        return (range(i, i + self.directions) for i in range(0, len(self.sweeps), self.directions))
+
+    def run_with(self, matrices: Sequence[Sequence[Tensor]]) -> Any:
+        """Runs torch's own kernel on other matrices."""
+        pairs = zip(self.sweeps, matrices, strict=True)
+        flat = [t for sweep, new in pairs for t in (*new[:2], *sweep.biases, *new[2:]) if t is not None]
+        if self.is_cell:
+            return self.function(*self.args[:2], *matrices[0], *self.sweeps[0].biases)
+        position = 2 if self.batch_sizes is None else 3
+        return self.function(*self.args[:position], flat, *self.args[position + 1 :])
+
+
+def _sweep(parameters: Sequence[Tensor], has_biases: bool) -> SweepTensors:
+    if not has_biases:
+        return SweepTensors(tuple(parameters), (None, None))
+    return SweepTensors((*parameters[:2], *parameters[4:]), (parameters[2], parameters[3]))

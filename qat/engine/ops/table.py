@@ -1,0 +1,165 @@
+"""The op table: what each torch function is to a quantizer. A new op is one new row."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.engine.ops.attention import multi_head_attention
+from qat.engine.ops.op import Arguments, Op, Role
+from qat.numerics.cells import GATES
+from qat.support.pytree import tensors_in
+
+BY_FUNCTION: dict[Callable[..., Any], list[Op]] = {}
+BY_MODULE_TYPE: dict[type, Op] = {}
+IN_PLACE: set[Callable[..., Any]] = {operator.iadd, operator.imul}
+
+
+def add_row(op: Op) -> None:
+    for function in op.functions:
+        BY_FUNCTION.setdefault(function, []).insert(0, op)
+        name = getattr(function, "__name__", "")
+        if name.startswith("__i") or (name.endswith("_") and not name.endswith("__")):
+            IN_PLACE.add(function)
+
+
+def _row(name: str, role: Role, parameters: str = "input", also: str = "", **traits: Any) -> None:
+    """Adds the functions and tensor methods called `name` or one of `also`, in place or not."""
+    spellings = [each + suffix for each in (name, *also.split()) for suffix in ("", "_")]
+    homes = (torch, F, Tensor, torch._C._nn, operator)
+    found = [getattr(home, each, None) for each in spellings for home in homes]
+    # Reading a property, such as `x.T`, reaches the mode as its getter.
+    functions = [getattr(f, "__get__") if isinstance(f, type(Tensor.T)) else f for f in found]  # noqa: B009
+    callables = [f for f in functions if callable(f) and not isinstance(f, type)]
+    add_row(Op(name, role, tuple(dict.fromkeys(callables)), tuple(parameters.split()), **traits))
+
+
+def _is_nearest(arguments: Arguments) -> bool:
+    return arguments.get("mode", "nearest").startswith("nearest")
+
+
+def _has_axes(arguments: Arguments) -> bool:
+    return arguments.get("dim", arguments.get("axis")) is not None
+
+
+_BINARY: dict[str, Any] = {"operands": ("input", "other"), "fresh": True}
+_CONV = "input weight bias stride padding"
+
+for _n in "123":
+    _row(f"conv{_n}d", "weighted", f"{_CONV} dilation groups", fresh=True)
+    _row(f"conv_transpose{_n}d", "weighted", f"{_CONV} output_padding groups", fresh=True)
+    _row(f"avg_pool{_n}d", "own_range", automatic=True, fresh=True)
+    _row(f"adaptive_avg_pool{_n}d", "own_range", automatic=True, fresh=True)
+    _row(f"max_pool{_n}d", "keeps_range")
+    _row(f"adaptive_max_pool{_n}d", "keeps_range")
+_row("linear", "weighted", "input weight bias", fresh=True)
+_row("addmm", "weighted", "input mat1 mat2", operands=("mat1", "mat2"), fresh=True)
+_row("matmul", "weighted", "input other", "mm __matmul__", **_BINARY)
+_row("bmm", "own_range", "input other", **_BINARY)
+
+# torch.embedding and its like order their arguments differently, and nn's modules never call them directly.
+_LOOKUP = ("input", "weight")
+add_row(Op("embedding", "weighted", (F.embedding,), _LOOKUP, operands=()))
+add_row(Op("embedding_bag", "weighted", (F.embedding_bag,), _LOOKUP, operands=()))
+_STATISTICS = ("input", "running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
+add_row(Op("batch_norm", "batch_norm", (F.batch_norm,), _STATISTICS, fresh=True))
+add_row(Op("attention", "composite", (F.multi_head_attention_forward,), decomposition=multi_head_attention))
+for _kind in GATES:
+    for _name in (_kind, f"{_kind}_cell"):
+        add_row(Op(_name, "recurrent", (getattr(torch, _name),), applies=lambda arguments: not arguments.kwargs))
+
+_row("relu", "clamp", "input inplace")
+_row("relu6", "clamp", "input inplace")
+_row("hardtanh", "clamp", "input min_val max_val inplace")
+
+_row("add", "own_range", "input other", "iadd __add__ __radd__ __iadd__", automatic=True, **_BINARY)
+_row("mul", "own_range", "input other", "imul multiply __mul__ __rmul__ __imul__", automatic=True, **_BINARY)
+_row("cat", "own_range", "tensors", "concat concatenate", operands=("tensors",), automatic=True, fresh=True)
+# A mean of everything is a loss or a statistic.
+_row("mean", "own_range", "input dim", automatic=True, fresh=True, applies=_has_axes)
+_row("leaky_relu", "own_range", "input negative_slope inplace", automatic=True)
+_row("elu", "own_range", "input alpha inplace")
+for _name, _flat_below in {"hardswish": -3.5, "gelu": -4.0, "silu": -8.0, "mish": -8.0}.items():
+    _row(_name, "own_range", "input inplace", flat_below=_flat_below)
+for _name in ("layer_norm", "group_norm", "instance_norm", "rms_norm"):
+    _row(_name, "own_range")
+_row("scaled_dot_product_attention", "own_range", "query key value", operands=("query", "key", "value"))
+
+# The ranges whose uint8 scales are powers of two, as torch.ao and TensorFlow Lite have them.
+_row("sigmoid", "own_range", automatic=True, fixed_range=(0.0, 255 / 256), flat_below=-8.0, flat_above=8.0)
+_row("hardsigmoid", "own_range", "input inplace", fixed_range=(0.0, 255 / 256), flat_below=-3.1, flat_above=3.1)
+_row("softmax", "own_range", fixed_range=(0.0, 255 / 256))
+_row("tanh", "own_range", fixed_range=(-1.0, 127 / 128), flat_below=-4.0, flat_above=4.0)
+
+_row("interpolate", "own_range")
+_row("interpolate", "keeps_range", "input size scale_factor mode", applies=_is_nearest)
+_row("pad", "keeps_range", "input pad mode value", applies=lambda arguments: not arguments.get("value"))
+# Dropout is the identity in the exported model.
+_row("dropout", "keeps_range", also="dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout")
+for _name in [
+    "view",
+    "view_as",
+    "reshape",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "permute",
+    "transpose",
+    "swapaxes",
+    "movedim",
+    "t",
+    "T",
+    "mT",
+    "expand",
+    "expand_as",
+    "repeat",
+    "roll",
+    "flip",
+    "narrow",
+    "select",
+    "index_select",
+    "__getitem__",
+    "chunk",
+    "split",
+    "unbind",
+    "pixel_shuffle",
+    "pixel_unshuffle",
+    "channel_shuffle",
+    "contiguous",
+    "clone",
+    "detach",
+    "to",
+    "type_as",
+    "float",
+]:
+    _row(_name, "keeps_range")
+
+
+def look_up(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None:
+    for op in BY_FUNCTION.get(function, ()):
+        if op.applies is None or op.applies(Arguments(op, args, kwargs)):
+            return None if kwargs.get("out") is not None else op
+    return None
+
+
+def tensors_read(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose values the op reads. From some of their arguments, ops take only a shape or a dtype."""
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    tensors = tensors_in((args, kwargs))
+    return tensors[:1] if name in ("view_as", "reshape_as", "expand_as", "type_as", "to") else tensors
+
+
+def op_names() -> set[str]:
+    return {op.name for rows in BY_FUNCTION.values() for op in rows}
+
+
+def clamp_bounds(arguments: Arguments) -> tuple[float, float]:
+    if arguments.op.name == "hardtanh":
+        return float(arguments.get("min_val", -1.0)), float(arguments.get("max_val", 1.0))
+    return 0.0, 6.0 if arguments.op.name == "relu6" else float("inf")

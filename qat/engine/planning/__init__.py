@@ -1,0 +1,1 @@
+"""Stage 4: deciding, from the graph, the mapping and the runtime, where the quantizers go."""

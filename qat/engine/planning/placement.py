@@ -1,0 +1,93 @@
+"""Decides which ops run quantized, and which values get a range."""
+
+from qat.config.qconfig import QConfig
+from qat.engine.ops.weighted import LOOKUPS
+from qat.engine.planning.fusion import Dataflow, Group
+from qat.engine.tracing.graph import Node
+
+
+class Placement:
+    """Weighted ops follow the mapping. Any other op is int8 if a rule names it, or if it sits between
+    int8 ops and the runtime has a kernel for it, so that quantizing it saves two conversions.
+    """
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.static: set[Node] = set()
+        self.optional: list[Group] = []
+        for head, group in flow.groups.items():
+            qconfig = self.qconfig(head)
+            if qconfig is None or qconfig.scheme != "static" or head.name in LOOKUPS or head.op is None:
+                continue
+            if head.role in ("weighted", "recurrent"):
+                self.static.add(head)
+            elif head in flow.masked or not head.single_output or flow.keeps_range(head):
+                continue
+            elif flow.choices[head.id].specific or head.op.operands is None:
+                self.static.add(head)
+            elif head.op.automatic:
+                self.static.add(head)
+                self.optional.append(group)
+        self._consumers = {node: flow.consumers(node) for node in flow.graph.nodes.values() if self._asks(node)}
+        self._drop_isolated()
+
+    def _asks(self, node: Node) -> bool:
+        return not self.flow.keeps_range(node) and not node.constant
+
+    def qconfig(self, node: Node) -> QConfig | None:
+        return self.flow.choices[node.id].qconfig
+
+    def _drop_isolated(self) -> None:
+        remaining = self.optional
+        while True:
+            # Each sweep runs the other way, since a float op drags both of its neighbours along.
+            for group in (*remaining, *reversed(remaining)):
+                if group.head in self.static and not self._between_int8_ops(group):
+                    self.static.remove(group.head)
+            kept = [group for group in remaining if group.head in self.static]
+            if len(kept) == len(remaining):
+                return
+            remaining = kept
+
+    def _between_int8_ops(self, group: Group) -> bool:
+        head = group.head
+        if head.name in ("add", "mul") and len(head.inputs) < 2:
+            return False
+        origins = [origin for values in head.inputs for origin in self.flow.origins(values)]
+        return self._wanted(group.tail) and all(self._quantized_anyway(origin) for origin in origins)
+
+    def _wanted(self, node: Node) -> bool:
+        return node not in self.flow.returned and any(user in self.static for user in self._consumers[node])
+
+    def _quantized_anyway(self, node: Node) -> bool:
+        group = self.flow.group_ending.get(node)
+        if group is not None and group.head in self.static and node not in self.flow.returned:
+            return True
+        return any(user in self.static and user.role == "weighted" for user in self._consumers.get(node, ()))
+
+    def has_output_range(self, group: Group) -> bool:
+        head = group.head
+        if head not in self.static or head.recurrence or group.tail in self.flow.returned:
+            return False
+        # An int8 matrix product can give floats at no cost; an int8 convolution cannot.
+        may_give_floats = head.role == "weighted" and head.name not in ("conv1d", "conv2d", "conv3d")
+        qconfig = self.qconfig(head)
+        fixed = qconfig is not None and qconfig.activations.fixed_range is not None
+        return self._wanted(group.tail) if may_give_floats and not fixed else True
+
+    def why_float(self, node: Node) -> str:
+        if node.constant:
+            return "computes a constant"
+        if not node.in_eval:
+            return "runs in training only"
+        if self.qconfig(node) is None:
+            return "the mapping says so"
+        if node.op is None:
+            return "opaque" if node.name == "opaque" else "not in the op table"
+        if node in self.flow.masked:
+            return "an attention mask or masked scores"
+        if node.op.role in ("weighted", "recurrent") and node.weight is None:
+            return "has no fixed weight"
+        if node.role == "keeps_range" or self.flow.keeps_range(node):
+            return "its input is float"
+        return "its neighbours are float" if node.op.automatic else "int8 only on request"

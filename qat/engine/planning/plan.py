@@ -1,0 +1,132 @@
+"""The plan: plain data that training, export, `describe` and the checkpoint all read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from qat.config.qconfig import Activations, Scheme, Weights
+from qat.engine.intercept.site_lookup import Edge
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """An activation with a range of its own."""
+
+    name: str
+    #: The module whose phase switches it.
+    module: str
+    spec: Activations
+    #: The bounds of the ReLU or ReLU6 fused into it. None stands for no bound.
+    floor: float | None = None
+    ceiling: float | None = None
+    #: Beyond these bounds the op that follows gives the same result, so the range stops there.
+    useful: tuple[float | None, float | None] = (None, None)
+    #: Which of the plan's `factor_groups` gives it per-channel factors, and its channels' axis: 1 or -1.
+    factors: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The batch norm that follows a layer, and where its tensors are."""
+
+    site: int
+    module: str
+    #: The attribute names of mean, variance, gamma and beta.
+    tensors: tuple[str | None, ...]
+    eps: float
+    #: Whether it takes batch statistics while its module trains.
+    live: bool
+    #: The innermost call that holds both. Outside it the layer runs alone, so it must not fold.
+    within: int | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a weighted site does with its weight."""
+
+    weight: str
+    #: The weight's shape, output channels first.
+    shape: tuple[int, ...]
+    scheme: Scheme
+    spec: Weights
+    #: Whether the weight is the left operand of a matrix product.
+    left: bool = False
+    fold: Fold | None = None
+    #: A weight that is not quantized per channel has a scale for each of this many blocks of rows: its gates.
+    blocks: int = 1
+    #: Those of a convolution.
+    groups: int = 1
+
+
+@dataclass(frozen=True)
+class Input:
+    slot: int
+    quantizer: int
+    #: Whether the value arrives in float, and not already on the quantizer's grid.
+    own: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One direction of one layer of a recurrent site."""
+
+    #: The sites of its matrices: input to hidden, hidden to hidden, and the projection if there is one.
+    matrices: tuple[int, ...]
+    #: The quantizer of each point that `numerics.cells` names, where it has one.
+    points: tuple[tuple[str, int], ...]
+    split_gates: bool
+
+
+Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_range", "float"]
+
+
+@dataclass(frozen=True)
+class Site:
+    id: int
+    name: str
+    module: str
+    op: str
+    status: Status
+    #: The rule of the mapping that chose its qconfig.
+    rule: str
+    #: What it is fused into, or why it stays float.
+    note: str = ""
+    inputs: tuple[Input, ...] = ()
+    layer: Layer | None = None
+    output: int | None = None
+    sweeps: tuple[Sweep, ...] = ()
+
+
+@dataclass(frozen=True)
+class Call:
+    id: int
+    module: str
+    #: The name and role of the op that stands for all of the module, if it is opaque or registered.
+    whole: tuple[str, str] | None = None
+    method: str = "forward"
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str
+    #: The submodules that were prepared, with their children.
+    roots: tuple[str, ...]
+    sites: tuple[Site, ...]
+    quantizers: tuple[Quantizer, ...]
+    calls: tuple[Call, ...]
+    edges: tuple[Edge, ...]
+    unrolled: tuple[int, ...]
+    #: Modules in which an op that no example reached may run in float.
+    lenient: tuple[str, ...]
+    #: The number of channels of each set of quantizers that share their factors.
+    factor_groups: tuple[int, ...] = ()
+    #: The scopes whose first call fills a cache. In them, an op that reads no input is never a site.
+    caching: tuple[str, ...] = ()
+
+    def recurrent_matrices(self) -> set[int]:
+        """The sites that are parts of a recurrent layer."""
+        return {matrix for site in self.sites for sweep in site.sweeps for matrix in sweep.matrices}
+
+    def quantization(self) -> dict[str, object]:
+        """What decides the numbers, by name. Plans that agree in this can share their ranges."""
+        layers = {s.name: (k.shape, k.scheme, k.spec, k.blocks) for s in self.sites if (k := s.layer)}
+        return {"the target": self.target, **layers, **{q.name: q.spec for q in self.quantizers}}

@@ -1,0 +1,205 @@
+"""Turns the traced graph, the mapping and the target into a plan."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from qat.config.mapping import QConfigMapping
+from qat.config.names import lineage
+from qat.config.qconfig import Activations, QConfig, Weights
+from qat.config.targets import target_named
+from qat.engine.ops.weighted import LOOKUPS, PRODUCTS
+from qat.engine.planning.equalization import with_factors
+from qat.engine.planning.fusion import Dataflow, Group
+from qat.engine.planning.placement import Placement
+from qat.engine.planning.plan import Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
+from qat.engine.planning.recurrent import plan_recurrence
+from qat.engine.planning.rules import Rules
+from qat.engine.tracing.graph import Graph, Node, Value
+from qat.support.errors import ConfigError
+
+
+class Planner:
+    def __init__(self, graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str):
+        self.graph, self.modules, self.target = graph, modules, target
+        self.rules = Rules(mapping, modules, graph)
+        self.ops = [node for node in graph.nodes.values() if node.call is not None]
+        self.choices = {node.id: self.rules.for_op(node) for node in self.ops}
+        self.flow = Dataflow(graph, self.choices)
+        self.placement = Placement(self.flow)
+        self.names = _site_names(self.ops)
+        self.quantizers: list[Quantizer] = []
+        self.outputs: dict[Node, int] = {}
+        self.shared_inputs: dict[Any, int] = {}
+
+    def plan(self, roots: tuple[str, ...]) -> Plan:
+        quantized = [group for group in self.flow.groups.values() if self._qconfig(group.head)]
+        groups = [group for group in quantized if not group.head.recurrence]
+        for group in groups:
+            if self.placement.has_output_range(group):
+                self.outputs[group.tail] = self._output_quantizer(group)
+        layers = self._layers()
+        sites = {node: site for group in groups for node, site in self._group_sites(group, layers).items()}
+        ids = itertools.count(max(*self.graph.nodes, *self.graph.calls) + 1)
+        expanded = {g.head: self._recurrent_sites(g.head, ids) for g in quantized if g.head.recurrence}
+        # Arithmetic on integers and scalars is of no interest, but a site is listed whatever it takes.
+        steps = set(self.graph.flow.edges.values())
+        listed = [n for n in self.ops if n.id in steps or (n.dimensions > 0 and not n.constant)]
+        calls = sorted(self.graph.calls.values(), key=lambda call: not call.in_eval)
+        read_by_recurrent = {e.quantizer for each in expanded.values() for site in each for e in site.inputs}
+        quantizers, factor_groups = with_factors(self.flow, sites, self.quantizers, read_by_recurrent)
+        return Plan(
+            self.target,
+            roots,
+            tuple(site for n in listed for site in expanded.get(n) or [sites.get(n) or self._plain_site(n)]),
+            quantizers,
+            tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None, c.method) for c in calls),
+            tuple((*key, step) for key, step in self.graph.flow.edges.items()),
+            tuple(sorted(self.graph.flow.unrolled)),
+            self._lenient_modules([*sites, *expanded]),
+            factor_groups,
+            tuple(sorted(self.graph.caching)),
+        )
+
+    def _qconfig(self, node: Node) -> QConfig | None:
+        return self.choices[node.id].qconfig
+
+    def _activations(self, node: Node) -> Activations:
+        return (self._qconfig(node) or QConfig()).activations
+
+    def _add(self, quantizer: Quantizer) -> int:
+        self.quantizers.append(quantizer)
+        return len(self.quantizers) - 1
+
+    def _output_quantizer(self, group: Group) -> int:
+        head, spec = group.head, self._activations(group.head)
+        if head.op is not None and head.op.fixed_range is not None and spec.fixed_range is None:
+            spec = replace(spec, fixed_range=head.op.fixed_range, symmetric=False, limits=(0, spec.steps))
+        floor, ceiling = (None if math.isinf(b) else b for b in group.tail.clamp or (-math.inf, math.inf))
+        useful = self.flow.useful_range(group.tail)
+        return self._add(Quantizer(f"{self.names[head]} output", head.module, spec, floor, ceiling, useful))
+
+    def _arriving_grid(self, values: set[Value]) -> int | None:
+        origins = self.flow.origins(values)
+        return self.outputs.get(origins[0]) if len(origins) == 1 else None
+
+    def _inputs(self, node: Node) -> tuple[Input, ...]:
+        slots = list(enumerate(node.inputs))
+        if node.weight is not None:
+            slots = slots[1:2] if node.weight.left else slots[:1]
+        spec = replace(self._activations(node), fixed_range=None)
+        inputs = []
+        for slot, values in slots:
+            if any(producer in self.flow.masked for producer in self.flow.producers(values)) and not node.weight:
+                continue
+            grid = self._arriving_grid(values)
+            multiplies = node.weight or node.recurrence
+            too_fine = grid is not None and multiplies and self.quantizers[grid].spec.steps > spec.steps
+            if grid is not None and not too_fine:
+                inputs.append(Input(slot, grid, own=False))
+                continue
+            key = (frozenset(values), spec)
+            if key not in self.shared_inputs:
+                name = f"{self.names[node]} input{f' {slot}' if len(slots) > 1 else ''}"
+                self.shared_inputs[key] = self._add(Quantizer(name, node.module, spec))
+            inputs.append(Input(slot, self.shared_inputs[key], own=True))
+        return tuple(inputs)
+
+    def _layers(self) -> dict[Node, Layer]:
+        users: dict[str, list[Node]] = {}
+        for node in self.flow.groups:
+            if node.weight is not None:
+                users.setdefault(node.weight.name or self.names[node], []).append(node)
+        layers = {}
+        for name, nodes in users.items():
+            spec = self._weight_spec(name, nodes)
+            for node in nodes if spec else ():
+                assert spec is not None and node.weight is not None
+                fold = self._fold(self.flow.groups[node])
+                layers[node] = Layer(
+                    name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold, groups=node.weight.groups
+                )
+        return layers
+
+    def _scheme(self, node: Node) -> Any:
+        scheme = (self._qconfig(node) or QConfig.static()).scheme
+        # A lookup has no arithmetic, and CPU runtimes have no fast dynamic convolution.
+        no_kernel = node.name in LOOKUPS or (scheme == "dynamic" and node.name not in PRODUCTS)
+        return "weight_only" if no_kernel and scheme != "float16" else scheme
+
+    def _weight_spec(self, name: str, nodes: list[Node]) -> Weights | None:
+        """One grid for all users of a weight, so that tied weights stay one tensor."""
+        qconfigs = [self._qconfig(node) for node in nodes]
+        storage = [qconfig and (qconfig.scheme == "float16", qconfig.weights) for qconfig in qconfigs]
+        for node, stored in zip(nodes, storage, strict=True):
+            if stored != storage[0] and node.module != nodes[0].module:
+                first, second = (f"{self.names[n]} ({self.choices[n.id].rule})" for n in (nodes[0], node))
+                raise ConfigError(
+                    f"The weight {name!r} is tied between {first} and {second}, whose rules conflict. "
+                    "Give both the same qconfig."
+                )
+        spec = next((qconfig.weights for qconfig in qconfigs if qconfig), None)
+        multiplies = any(self._scheme(node) in ("static", "dynamic") for node in nodes)
+        return spec.capped(target_named(self.target).weight_peak) if spec and multiplies else spec
+
+    def _fold(self, group: Group) -> Fold | None:
+        node = group.batch_norm
+        if node is None or node.batch_norm is None:
+            return None
+        around_layer = {call.id for call in self.graph.enclosing(group.head)}
+        within = next((call.id for call in self.graph.enclosing(node) if call.id in around_layer), None)
+        traced = node.batch_norm
+        return Fold(node.id, node.module, traced.tensors, traced.eps, traced.live, within)
+
+    def _site(self, node: Node, status: Status, note: str = "", **more: Any) -> Site:
+        rule, output = self.choices[node.id].rule, self.outputs.get(node)
+        return Site(node.id, self.names[node], node.module, node.name, status, rule, note, output=output, **more)
+
+    def _group_sites(self, group: Group, layers: dict[Node, Layer]) -> dict[Node, Site]:
+        head, layer = group.head, layers.get(group.head)
+        if head in self.placement.static:
+            site = self._site(head, "int8", inputs=self._inputs(head), layer=layer)
+        elif layer is not None:
+            site = self._site(head, layer.scheme, layer=layer)  # type: ignore[arg-type]
+        else:
+            return {}
+        fused = [node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node]
+        return {head: site, **{node: self._site(node, "fused", f"into {site.name}") for node in fused}}
+
+    def _recurrent_sites(self, node: Node, ids: Iterator[int]) -> list[Site]:
+        qconfig = self._qconfig(node)
+        assert qconfig is not None and node.recurrence is not None
+        static, spec = qconfig.scheme == "static", qconfig.weights
+        if static or qconfig.scheme == "dynamic":
+            spec = spec.capped(target_named(self.target).weight_peak)
+        status: Any = "int8" if static else qconfig.scheme
+        site = self._site(node, status, inputs=self._inputs(node) if static else ())
+        return plan_recurrence(site, node.recurrence, qconfig, spec, self._add, ids)
+
+    def _plain_site(self, node: Node) -> Site:
+        if self.flow.keeps_range(node) and self._arriving_grid(node.inputs[0]) is not None:
+            return self._site(node, "keeps_range")
+        return self._site(node, "float", self.placement.why_float(node))
+
+    def _lenient_modules(self, quantized: list[Node]) -> tuple[str, ...]:
+        """Modules that the mapping leaves in float, and traced ones with no weight and nothing quantized."""
+        busy = {name for node in quantized for name in lineage(node.module)}
+        busy |= {name for path, module in self.modules.items() if module._parameters for name in lineage(path)}
+        idle = {call.module for call in self.graph.calls.values()} - busy
+        return tuple(name for name in self.modules if name in idle or not self.rules.for_module(name).qconfig)
+
+
+def _site_names(nodes: list[Node]) -> dict[Node, str]:
+    """`module:op`, numbered from the second use of the name on."""
+    counts: Counter[str] = Counter()
+    names = {}
+    for node in nodes:
+        name = f"{node.module}:{node.name}" if node.module else node.name
+        names[node] = f"{name}#{counts[name]}" if counts[name] else name
+        counts[name] += 1
+    return names

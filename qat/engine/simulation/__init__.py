@@ -1,0 +1,1 @@
+"""Stage 5: running a model as its plan says, with fake quantization."""

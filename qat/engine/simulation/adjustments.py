@@ -1,0 +1,74 @@
+"""What calibration finds besides ranges: per-channel factors, corrections of biases, and nudges to rounding."""
+
+import math
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from qat.engine.ops.weighted import LOOKUPS, PRODUCTS
+from qat.engine.planning.plan import Plan
+from qat.engine.tracing.origins import version_of
+from qat.numerics.activations import Factors
+
+#: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
+VALUE, IS_SET = range(2)
+#: A nudge is as large as its weight, so only small layers get one. They are also the ones that rounding hurts most.
+MOST_NUDGED_WEIGHTS, MOST_NUDGED_INPUTS = 40_000, 512
+
+
+class Adjustments:
+    """They apply only while fake-quant is on, so the model's weights and its float function stay as they are."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        inner = plan.recurrent_matrices()
+        layers = {s.id: s.layer for s in plan.sites if s.layer and s.op not in LOOKUPS and s.id not in inner}
+        self.correctable = {
+            id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias and layer.scheme != "float16"
+        }
+        users = Counter(layer.weight for layer in layers.values())
+        self.nudgeable = {
+            site.id: math.prod(layer.shape)
+            for site in plan.sites
+            if (layer := layers.get(site.id)) and site.op in ("conv2d", *PRODUCTS) and users[layer.weight] == 1
+            if layer.spec.tune_rounding and layer.spec.per_channel and layer.scheme != "float16"
+            if math.prod(layer.shape) <= MOST_NUDGED_WEIGHTS and math.prod(layer.shape[1:]) <= MOST_NUDGED_INPUTS
+            if layer.spec.group_size is None
+        }
+        #: The first row says whether the model was calibrated at all.
+        self.sizes = [1, *plan.factor_groups, *self.correctable.values(), *self.nudgeable.values()]
+        self.state = torch.zeros(sum(self.sizes), 2, dtype=torch.float32)
+        self.read()
+
+    def read(self) -> None:
+        """Takes the state in, so that a training step knows what applies without reading a tensor."""
+        firsts = torch.tensor([0, *self.sizes[:-1]]).cumsum(0).to(self.state.device)
+        self.calibrated, *is_set = (self.state[firsts, IS_SET] > 0).tolist()
+        with torch.inference_mode(False):
+            pieces = (self.state[:, VALUE] / self.state[:, IS_SET]).split(self.sizes)[1:]
+            values = [piece.clone() if known else None for piece, known in zip(pieces, is_set, strict=True)]
+        #: By quantizer, and by site.
+        self.factors: dict[int, Factors] = {}
+        for index, quantizer in enumerate(self.plan.quantizers):
+            if quantizer.factors and (factors := values[quantizer.factors[0]]) is not None:
+                self.factors[index] = Factors(factors, quantizer.factors[1])
+        rest = iter(values[len(self.plan.factor_groups) :])
+        self.corrections = {site: each for site in self.correctable if (each := next(rest)) is not None}
+        self.nudges = {site: each for site in self.nudgeable if (each := next(rest)) is not None}
+        self.version = version_of(self.state)
+
+    def set(self, factors: dict[int, Tensor], nudges: dict[int, Tensor], corrections: dict[int, Tensor]) -> None:
+        """Replaces everything. `factors` is by group, and the others by site."""
+        groups = (factors.get(group) for group in range(len(self.plan.factor_groups)))
+        self.state.zero_()
+        values = (
+            self.state.new_ones(1),
+            *groups,
+            *map(corrections.get, self.correctable),
+            *map(nudges.get, self.nudgeable),
+        )
+        for rows, each in zip(self.state.split(self.sizes), values, strict=True):
+            if each is not None:
+                rows[:, VALUE], rows[:, IS_SET] = each, 1.0
+        self.read()

@@ -1,0 +1,41 @@
+"""A plan's lookups, as a forward pass needs them."""
+
+import math
+from typing import Any
+
+from qat.engine.intercept.scope import scope_key
+from qat.engine.intercept.site_lookup import Flow
+from qat.engine.ops.op import Op
+from qat.engine.planning.plan import Plan
+from qat.numerics.ranges import Observed
+
+
+def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
+    return -math.inf if low is None else low, math.inf if high is None else high
+
+
+class PlanIndex:
+    def __init__(self, plan: Plan) -> None:
+        self.flow = Flow(plan.edges, plan.unrolled)
+        self.active = {site.id: site for site in plan.sites if site.status not in ("float", "keeps_range")}
+        #: A module that is called directly runs as its first traced call.
+        self.entries = {scope_key(call.module, call.method): call.id for call in reversed(plan.calls)}
+        wholes: dict[str, Any] = {call.module: call.whole for call in plan.calls if call.whole}
+        self.wholes = {module: Op(name, role, operands=None) for module, (name, role) in wholes.items()}
+        self.lenient = frozenset(plan.lenient)
+        self.quantizer_modules = [quantizer.module for quantizer in plan.quantizers]
+
+        #: What has a range, and under which name: the quantizers, then the weights that have an observer.
+        self.observed: list[Observed] = []
+        self.observed_names = [quantizer.name for quantizer in plan.quantizers]
+        self.weight_entries: dict[int, int] = {}
+        for quantizer in plan.quantizers:
+            clamp, useful = _bounds(quantizer.floor, quantizer.ceiling), _bounds(*quantizer.useful)
+            self.observed.append(Observed(quantizer.spec, clamp=clamp, useful=useful))
+        for site in plan.sites:
+            if site.layer and site.layer.spec.observer != "current":
+                self.weight_entries[site.id] = len(self.observed)
+                rows = site.layer.shape[0] if site.layer.spec.per_channel else site.layer.blocks
+                self.observed.append(Observed(site.layer.spec, rows))
+                self.observed_names.append(f"{site.name} weight")
+        self.learned = {index for index, entry in enumerate(self.observed) if entry.spec.observer == "learned"}

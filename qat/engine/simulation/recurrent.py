@@ -1,0 +1,100 @@
+"""Simulates a recurrent layer step by step.
+
+Sequences are laid out as torch packs them, step after step with the longest first, so there is no padding to leak
+into a range or a state.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.engine.ops.recurrent import RecurrentCall, SweepTensors
+from qat.engine.planning.plan import Site, Sweep
+from qat.numerics.cells import Cell
+from qat.numerics.fast.stepwise import StepwiseLinear
+
+#: Puts a tensor on a quantizer's grid.
+Quantize = Callable[[int, Tensor], Tensor]
+#: Puts the input of a matrix's site on its grid, unless it arrives there.
+Feed = Callable[[int, Tensor], Tensor]
+
+
+class TensorCell(Cell):
+    def split(self, gates: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return gates.split([width * gates.shape[1] // sum(widths) for width in widths], dim=1)
+
+    def apply(self, function: str, x: Tensor) -> Tensor:
+        return getattr(torch, function)(x)
+
+
+class _TrainingCell(TensorCell):
+    def __init__(
+        self, kind: str, sweep: Sweep, tensors: SweepTensors, rows: Sequence[int], quantize: Quantize, feed: Feed
+    ) -> None:
+        self.quantizers = dict(sweep.points)
+        super().__init__(kind, len(sweep.matrices) > 2, self.quantizers, sweep.split_gates)
+        self.sites, self.to_grid, self.feed = sweep.matrices, quantize, feed
+        self.recurrent = StepwiseLinear(tensors.matrices[1], tensors.biases[1], rows)
+        self.projection = [StepwiseLinear(matrix, None, rows) for matrix in tensors.matrices[2:]]
+
+    def recur(self, hidden: Tensor) -> Tensor:
+        return self.recurrent(self.feed(self.sites[1], hidden))
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self.projection[0](self.feed(self.sites[2], hidden))
+
+    def quantize(self, point: str, x: Tensor) -> Tensor:
+        return self.to_grid(self.quantizers[point], x)
+
+
+def _reversal(rows: Sequence[int], device: torch.device) -> Tensor:
+    """The permutation that reverses each sequence within its own length. It is its own inverse."""
+    starts = torch.tensor([0, *itertools.accumulate(rows)])
+    active = torch.arange(rows[0]) < torch.tensor(rows)[:, None]
+    step, sequence = active.nonzero(as_tuple=True)
+    return (starts[active.sum(0)[sequence] - 1 - step] + sequence).to(device)
+
+
+def _sweep(cell: Cell, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """(the hidden state of every step, the last state of each sequence)."""
+    state = (cell.at("hidden_state", state[0]), *state[1:])
+    outputs, ended = [], []
+    for x in inputs:
+        if x.shape[0] < state[0].shape[0]:
+            ended.append([each[x.shape[0] :] for each in state])
+            state = [each[: x.shape[0]] for each in state]
+        state = cell.step(x, state)
+        outputs.append(state[0])
+    return torch.cat(outputs), [torch.cat(pieces) for pieces in zip(state, *reversed(ended), strict=True)]
+
+
+def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quantize: Quantize, feed: Feed) -> Any:
+    """What the op returns, computed from these matrices."""
+    x = call.input.transpose(0, 1) if call.batch_first else call.input
+    leading = x.shape[:-1]
+    if call.batch_sizes is not None:
+        rows = call.batch_sizes.tolist()
+    else:
+        rows = [leading[0]] if call.is_cell else [leading[1]] * leading[0]
+    x, finals = x.reshape(-1, x.shape[-1]), []
+    reversal = _reversal(rows, x.device) if call.directions == 2 else None
+    for layer in call.layers():
+        x = F.dropout(x, call.dropout) if layer.start and call.dropout else x
+        x, outputs = feed(site.sweeps[layer.start].matrices[0], x), []
+        for index, order in zip(layer, (None, reversal), strict=False):
+            tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
+            cell = _TrainingCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
+            all_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
+            inputs = all_at_once(x if order is None else x.index_select(0, order))
+            output, final = _sweep(cell, inputs.split(rows), [s if call.is_cell else s[index] for s in call.state])
+            outputs.append(output if order is None else output.index_select(0, order))
+            finals.append(final)
+        x = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+    if call.is_cell:
+        return tuple(finals[0]) if call.kind == "lstm" else finals[0][0]
+    x = x.view(*leading, x.shape[-1])
+    return x.transpose(0, 1) if call.batch_first else x, *map(torch.stack, zip(*finals, strict=True))

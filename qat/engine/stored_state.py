@@ -1,0 +1,107 @@
+"""A simulation in a state dict: four tensors beside the model's own, under `_qat.`."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.config.schedule import Phase
+from qat.engine.planning.plan import Plan
+from qat.engine.simulation import learned_ranges
+from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
+from qat.support.errors import CheckpointError, first_line
+
+#: Version 2 added the plan's `caching`, which is empty in a plan of version 1.
+FORMAT_VERSION = 2
+PREFIX = "_qat."
+_SWITCHES = ("observe", "fake_quant", "freeze_bn")
+
+
+@functools.lru_cache(maxsize=4)
+def _encoded(plan: Plan) -> bytes:
+    return json.dumps({"format_version": FORMAT_VERSION, **asdict(plan)}, separators=(",", ":")).encode()
+
+
+def phases_tensor(simulation: Simulation) -> Tensor:
+    switches = [[getattr(phase, name) for name in _SWITCHES] for phase in simulation.phases.values()]
+    return torch.tensor(switches, dtype=torch.uint8)
+
+
+def save(simulation: Simulation) -> dict[str, Tensor]:
+    """Tensors only, so that whatever stores or averages a state dict can take them."""
+    simulation.stepping.settle()
+    return {
+        "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
+        "ranges": simulation.ranges.state.detach(),
+        "adjustments": simulation.adjustments.state.detach(),
+        "phases": phases_tensor(simulation),
+    }
+
+
+def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
+    from pydantic import TypeAdapter
+
+    try:
+        document = json.loads(stored["plan"].cpu().numpy().tobytes())
+        version = document.pop("format_version")
+        if version > FORMAT_VERSION:
+            raise CheckpointError(
+                f"The checkpoint has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade lightning-qat."
+            )
+        return TypeAdapter(Plan).validate_python(document)
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
+
+
+def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
+    ours, theirs = simulation.plan.quantization(), stored_plan(stored).quantization()
+    if list(ours.items()) != list(theirs.items()):
+        differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        raise CheckpointError(
+            "The checkpoint was trained with another model, mapping or target: they differ at "
+            f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
+            "with, or load it with qat.restore, which takes them from the checkpoint."
+        )
+    states = {"ranges": simulation.ranges.state, "adjustments": simulation.adjustments.state}
+    if len(stored["phases"]) != len(simulation.phases) or any(stored[k].shape != v.shape for k, v in states.items()):
+        raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
+    with torch.no_grad():
+        for key, tensor in states.items():
+            tensor.copy_(stored[key])
+    simulation.adjustments.read()
+    simulation.ranges.discard()
+    phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())
+    simulation.phases = dict(zip(simulation.phases, phases, strict=True))
+
+
+def take(state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+    """Removes a simulation's entries from a state dict, and returns them."""
+    keys = [key for key in state_dict if key.startswith(prefix + PREFIX)]
+    return {key.removeprefix(prefix + PREFIX): state_dict.pop(key) for key in keys}
+
+
+def _add_to_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+    state_dict.pop(prefix + learned_ranges.PARAMETER, None)
+    state_dict.update({prefix + PREFIX + key: value for key, value in save(vars(root)[ATTRIBUTE]).items()})
+
+
+def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    if (steps := vars(root)[ATTRIBUTE].range_steps) is not None:
+        state_dict[prefix + learned_ranges.PARAMETER] = torch.zeros_like(steps)
+    # A float model's state dict has no such entries, and loads all the same.
+    if stored := take(state_dict, prefix):
+        load(vars(root)[ATTRIBUTE], stored)
+
+
+def keep_in_state_dict(simulation: Simulation) -> None:
+    root = simulation.root
+    simulation.hooks += [
+        root.register_state_dict_post_hook(_add_to_state_dict),
+        # Without `with_module`, whose weak reference a deep copy would leave on the original.
+        root._register_load_state_dict_pre_hook(functools.partial(_load_from_state_dict, root)),
+    ]

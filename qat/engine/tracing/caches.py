@@ -1,0 +1,37 @@
+"""Finds the modules whose first call differs from later ones, as when it fills a table of rotary embeddings."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from qat.engine.intercept.scope import Scope, Walker
+from qat.engine.intercept.site_lookup import module_label
+from qat.engine.ops.custom import whole_module_op
+from qat.engine.ops.op import Arguments, Op
+
+
+class SiteLog(Walker):
+    """Lists, for each scope, the ops that could be sites and the children that it calls."""
+
+    def __init__(self) -> None:
+        super().__init__(self)
+        self.labels: dict[str, list[str]] = defaultdict(list)
+
+    def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.within(self.enter, scope, args, kwargs)
+
+    def _log(self, label: str) -> None:
+        if self.frame is not None:
+            self.labels[self.frame.scope.key].append(label)
+
+    def open(self, scope: Scope) -> tuple[None, Op | None]:
+        self._log(module_label(scope.key))
+        return None, whole_module_op(scope.module) if scope.method == "forward" else None
+
+    def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
+        self._log(label)
+        return arguments.call(function)
+
+
+def differing_scopes(first: SiteLog, later: SiteLog) -> frozenset[str]:
+    return frozenset(key for key in {*first.labels, *later.labels} if first.labels[key] != later.labels[key])

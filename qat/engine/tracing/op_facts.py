@@ -1,0 +1,88 @@
+"""While tracing: what the planner needs to know about one call of an op."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine.ops.op import Arguments
+from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.ops.table import clamp_bounds
+from qat.engine.ops.weighted import PRODUCTS, LayerCall, stored_operands
+from qat.engine.tracing.graph import Node, TracedBatchNorm, TracedRecurrence, TracedWeight
+from qat.engine.tracing.origins import Origins
+from qat.support.pytree import tensors_in
+
+#: Attention masks use -inf, the float minimum or -10000.
+MASK_LEVEL = -9000.0
+
+
+def inspect_site(
+    node: Node, function: Callable[..., Any], arguments: Arguments, origins: Origins, module: nn.Module, in_eval: bool
+) -> None:
+    role = arguments.op.role
+    if role == "weighted" and (in_eval or not node.in_eval):
+        node.weight = _weight(function, arguments, origins)
+    elif role == "recurrent":
+        node.recurrence = _recurrence(RecurrentCall(function, arguments), origins)
+    elif role == "clamp":
+        node.clamp = clamp_bounds(arguments)
+    elif role == "batch_norm" and in_eval:
+        node.batch_norm = _batch_norm(arguments, module)
+    elif role == "batch_norm" and node.batch_norm is not None:
+        node.batch_norm.live |= bool(arguments.get("training"))
+    elif node.name == "mean":
+        axes = arguments.get("dim", arguments.get("axis"))
+        rank = arguments.get("input").dim()
+        node.spatial = all(axis % rank > 1 for axis in (axes if isinstance(axes, tuple | list) else [axes]))
+    elif role == "own_range" and node.name in ("add", "mul", "cat"):
+        node.masking |= any(_holds_mask(operand) for operand in arguments.operands())
+
+
+def _holds_mask(x: Tensor) -> bool:
+    return x.numel() > 0 and not x.is_meta and float(x.amin()) <= MASK_LEVEL
+
+
+def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins) -> TracedWeight | None:
+    """The op's weight, if it has one that the export can store: computed from no input."""
+    name = arguments.op.name
+    left = name == "matmul" and origins.of(arguments.get("other")).weight is None
+    input, weight, bias = stored_operands(arguments, left)
+    weight_name = origins.of(weight).weight
+    if weight_name is None or not weight.is_floating_point() or weight.numel() == 0:
+        return None
+    if input.layout != torch.strided or weight.layout != torch.strided:
+        return None
+    if name in PRODUCTS and (weight.dim() != 2 or origins.of(input).weight is not None):
+        return None
+    # A fixed matrix, such as a grid of coordinates or a filter bank, cannot learn to live with rounding.
+    if name == "matmul" and weight_name not in origins.parameters:
+        return None
+    shape = tuple(LayerCall(function, arguments, left).weight.shape)
+    if bias is not None and (origins.of(bias).weight is None or bias.shape != shape[:1]):
+        return None
+    if arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1 or arguments.get("max_norm"):
+        return None
+    return TracedWeight(weight_name, shape, left, arguments.get("groups", 1))
+
+
+def _recurrence(call: RecurrentCall, origins: Origins) -> TracedRecurrence | None:
+    if any(origins.of(tensor).weight is None for tensor in tensors_in(call.sweeps)):
+        return None
+    sweeps = [
+        [TracedWeight(origins.of(w).weight or "", tuple(w.shape), False) for w in s.matrices] for s in call.sweeps
+    ]
+    return TracedRecurrence(call.kind, call.directions, sweeps)
+
+
+def _batch_norm(arguments: Arguments, module: nn.Module) -> TracedBatchNorm | None:
+    """Where the op's tensors are, if it can fold: they are its module's, and fixed in eval mode."""
+    owned = {id(tensor): name for name, tensor in (*module._parameters.items(), *module._buffers.items())}
+    tensors = [arguments.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
+    if arguments.get("training") or any(t is not None and id(t) not in owned for t in tensors):
+        return None
+    names = tuple(None if tensor is None else owned[id(tensor)] for tensor in tensors)
+    # A BN module that the model holds in eval mode today may be let loose later.
+    live = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return TracedBatchNorm(names, float(arguments.get("eps", 1e-5)), arguments.get("input").dim(), live)

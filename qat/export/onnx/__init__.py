@@ -1,1 +1,0 @@
-"""The ONNX format, and its two runtimes."""

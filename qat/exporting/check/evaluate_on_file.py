@@ -1,0 +1,115 @@
+"""Makes a model's own evaluation code run on the exported file."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from qat.config.names import lineage
+from qat.engine.simulation.simulation import simulation_of
+from qat.exporting.candidate import write_candidate
+from qat.exporting.check.agreement import Agreement
+from qat.exporting.check.open_file import OpenFile
+from qat.support.errors import ExportError
+from qat.support.examples import Example, batch_size
+from qat.support.overriding import overriding
+from qat.support.pytree import map_tensors
+
+
+class _Method(nn.Module):
+    def __init__(self, module: nn.Module, method: str) -> None:
+        super().__init__()
+        self.module, self.method = module, method
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.module, self.method)(*args, **kwargs)
+
+
+class Serving:
+    """Answers the network's calls from the file. A call of a part, or with other arguments, is exported as well.
+
+    Args:
+        shipped: The file under check.
+        network: The name of the exported module in the replica.
+        replica: The CPU copy of the model that the file came from.
+        folder: Where the files for other calls go.
+    """
+
+    def __init__(self, shipped: OpenFile, network: str, replica: nn.Module, folder: Path) -> None:
+        self.shipped, self.network, self.replica, self.folder = shipped, network, replica, folder
+        #: By module name and method.
+        self.files: dict[tuple[str, str], list[OpenFile]] = {(network, "forward"): [shipped]}
+        self.used_other_files = False
+        #: The evaluation's first call of the shipped file.
+        self.first_call: Example | None = None
+        self._busy = False
+
+    @contextmanager
+    def installed(self, model: nn.Module, agreement: Agreement, compared_samples: int) -> Iterator[None]:
+        """`model`, which is the replica or a copy of it on any device, runs the file in the runtime that it is open in.
+
+        The first `compared_samples` also run through the simulation, into `agreement`.
+        """
+        self.agreement, self.compared_samples = agreement, compared_samples
+        self.samples: Counter[OpenFile] = Counter()
+        #: A failure waits here for the end of the evaluation, whose collectives other ranks may be waiting in.
+        self.failure: ExportError | None = None
+        simulation = simulation_of(model)
+        names = {module: name for name, module in model.named_modules()}
+        holders = {name for module in simulation.quantized_modules for name in lineage(module)}
+        scopes = (simulation.scopes[key] for key in simulation.index.entries)
+        served = {(names[scope.module], scope.method) for scope in scopes if scope.name in holders}
+        with ExitStack() as undo:
+            for name, method in {(self.network, "forward"), *served}:
+                original = getattr(module := model.get_submodule(name), method)
+                serve = functools.partial(self._call, model, (name, method), original)
+                undo.enter_context(overriding(module, **{method: functools.wraps(original, updated=())(serve)}))
+            yield
+
+    def _file_for(self, callee: tuple[str, str], example: Example) -> OpenFile:
+        files = self.files.setdefault(callee, [])
+        for file in files:
+            try:
+                file.runtime.signature.feeds(example)
+            except ExportError:
+                continue
+            return file
+        module = self.replica.get_submodule(callee[0])
+        part = module if callee[1] == "forward" else _Method(module, callee[1])
+        path = self.folder / f"part_{sum(map(len, self.files.values()))}{self.shipped.format.suffix}"
+        files.append(write_candidate(part, self.shipped.simulation, example, path).file)
+        self.used_other_files = True
+        return files[-1]
+
+    def _run(self, callee: tuple[str, str], example: Example) -> Any:
+        file = self._file_for(callee, example)
+        file.switch_to(self.shipped.runtime_name)
+        if file is self.shipped and self.first_call is None:
+            self.first_call = map_tensors(Tensor.clone, example)
+        seen = self.samples[file]
+        self.samples[file] += batch_size(example)
+        if seen >= self.compared_samples:
+            return example(file.runtime)
+        return file.compare(self.agreement, example, "" if file is self.shipped else file.path.name)
+
+    def _call(
+        self, model: nn.Module, callee: tuple[str, str], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._busy:
+            return original(*args, **kwargs)
+        self._busy = True
+        try:
+            if self.failure is None:
+                try:
+                    result = self._run(callee, map_tensors(Tensor.cpu, Example(args, kwargs)))
+                except ExportError as error:
+                    self.failure = error
+                else:
+                    return result if model is self.replica else Example((result,), {}).placed_like(model).args[0]
+            return original(*args, **kwargs)
+        finally:
+            self._busy = False

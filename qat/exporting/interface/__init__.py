@@ -1,0 +1,1 @@
+"""How a file's flat inputs and outputs map to the model's arguments and results."""

@@ -1,0 +1,200 @@
+"""Replaces the marker nodes: with quantize and dequantize nodes, or with plain float ops for the baseline."""
+
+from dataclasses import replace
+
+import numpy
+import onnx_ir as ir
+import torch
+from onnx_ir.passes import common as passes
+from torch import Tensor
+
+from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.markers import DOMAIN
+from qat.exporting.capture.operands import Frozen, FrozenLayer
+from qat.exporting.onnx import patterns
+from qat.exporting.onnx.builder import Builder, markers
+from qat.exporting.onnx.equalization import DIVIDED_BY, absorb_factors
+from qat.exporting.onnx.recurrent import CONTRIB, lower_recurrence
+from qat.exporting.onnx.weights import StoredWeight
+from qat.numerics.grid import HIGHEST, LOWEST, SCALE
+from qat.numerics.weights import bias_integers, to_float16
+from qat.support.quiet import quietly
+
+_FLOAT = ir.DataType.FLOAT
+
+
+class FloatLowering:
+    """The same graph with its float weights, BN folded: what int8 has to beat."""
+
+    quantizes = False
+
+    def __init__(self, marked: ir.Model, frozen: Frozen) -> None:
+        self.model, self.frozen = marked.clone(), frozen
+
+    def lower(self) -> ir.Model:
+        graph = self.model.graph
+        patterns.pool_globally(graph)
+        self.absorb(graph)
+        for node in markers(graph, "Linear", "Embedding", "Weight", "Bias"):
+            key = node.attributes["site"].as_int(), node.attributes["execution"].as_int()
+            build = Builder(node)
+            frozen = self.adjusted(self.frozen.layers[key], node)
+            build.replace_anchor(getattr(self, node.op_type.lower())(build, frozen, *node.inputs))
+        for node in markers(graph, "Recurrent"):
+            build, recurrence = Builder(node), self.frozen.recurrences[node.attributes["execution"].as_int()]
+            build.replace_anchor(*lower_recurrence(self, build, recurrence))
+        for each in (graph, *graph.subgraphs()):
+            self.arrange(each)
+        for node in markers(graph, "Activation"):
+            build = Builder(node)
+            build.replace_anchor(self.activation(build, node.attributes["quantizer"].as_int(), *node.inputs))
+        graph.opset_imports.pop(DOMAIN, None)
+        if any(node.domain == CONTRIB for node in graph.all_nodes()):
+            graph.opset_imports[CONTRIB] = 1
+        # The exporter's metadata holds source paths of the machine that trained.
+        passes.ClearMetadataAndDocStringPass()(self.model)
+        passes.RemoveUnusedNodesPass()(self.model)
+        with quietly():
+            passes.DeduplicateHashedInitializersPass()(self.model)
+        return self.model
+
+    def absorb(self, graph: ir.Graph) -> None:
+        """A float graph has no factors."""
+
+    def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
+        return replace(frozen, operands=frozen.operands._replace(weight=frozen.float_weight))
+
+    def arrange(self, graph: ir.Graph) -> None:
+        """A float graph is fine as it is."""
+
+    def activation(self, build: Builder, quantizer: int, x: ir.Value | None) -> ir.Value:
+        assert x is not None
+        return x
+
+    def weight(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
+        weight = frozen.operands.weight
+        return build.constant(weight.transpose(0, 1) if frozen.swapped else weight)
+
+    def bias(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
+        return build.constant(frozen.operands.bias, name="bias")
+
+    def embedding(self, build: Builder, frozen: FrozenLayer, ids: ir.Value) -> ir.Value:
+        return build("Gather", self.weight(build, frozen), ids)
+
+    def linear(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
+        weight = self.weight(build, frozen)
+        if x.shape is not None and len(x.shape) == 2:
+            return self._gemm(build, frozen, x, weight)
+        transposed = build("Transpose", weight, perm=[1, 0])
+        transposed.meta[patterns.INT8] = False
+        return self._biased(build, frozen, build("MatMul", x, transposed))
+
+    def _gemm(self, build: Builder, frozen: FrozenLayer, x: ir.Value, weight: ir.Value) -> ir.Value:
+        bias = () if frozen.operands.bias is None else (self.bias(build, frozen),)
+        return build("Gemm", x, weight, *bias, transB=1)
+
+    def _biased(self, build: Builder, frozen: FrozenLayer, product: ir.Value) -> ir.Value:
+        return product if frozen.operands.bias is None else build("Add", product, self.bias(build, frozen))
+
+
+class Int8Lowering(FloatLowering):
+    quantizes = True
+
+    def __init__(self, marked: ir.Model, frozen: Frozen, simulation: Simulation) -> None:
+        super().__init__(marked, frozen)
+        self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
+
+    def absorb(self, graph: ir.Graph) -> None:
+        absorb_factors(graph, self.simulation)
+        passes.RemoveUnusedNodesPass()(self.model)
+
+    def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
+        if (quantizer := marker.attributes.get_int(DIVIDED_BY)) is None:
+            return frozen
+        return replace(frozen, divisors=self.simulation.adjustments.factors[quantizer].values)
+
+    def arrange(self, graph: ir.Graph) -> None:
+        patterns.spread_grids(graph)
+        patterns.shield(graph)
+        patterns.shield_subgraphs(graph)
+        patterns.dequantize_once(graph)
+
+    def stored(self, frozen: FrozenLayer) -> StoredWeight:
+        return StoredWeight(frozen, self.plan)
+
+    def _quantized(self, build: Builder, quantizer: int, x: ir.Value | None) -> tuple[ir.Value, ir.Value, ir.Value]:
+        """(integers, scale, zero point)."""
+        grid, spec = self.grids[quantizer], self.plan.quantizers[quantizer].spec
+        dtype = numpy.uint16 if spec.wide else numpy.uint8
+        scale, zero = build.constant(grid[SCALE], name="scale"), build.constant(-grid[LOWEST], dtype, "zero")
+        if spec.wide and spec.steps < numpy.iinfo(dtype).max:
+            x = build("Min", x, build.constant(grid[HIGHEST] * grid[SCALE]))
+        integers = build("QuantizeLinear", x, scale, zero)
+        if spec.steps < 255:
+            integers = build("Clip", integers, None, build.constant(spec.steps, dtype))
+        return integers, scale, zero
+
+    def activation(self, build: Builder, quantizer: int, x: ir.Value | None) -> ir.Value:
+        return build("DequantizeLinear", *self._quantized(build, quantizer, x))
+
+    def weight(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
+        axis, on_kernel = int(frozen.swapped), False
+        if frozen.layer.scheme == "float16":
+            halves = to_float16(frozen.operands.weight).transpose(0, axis)
+            weight = build("Cast", build.constant(halves, name=frozen.layer.weight), to=_FLOAT)
+        elif on_kernel := (stored := self.stored(frozen)).multiplied:
+            zero = torch.tensor(stored.zero, dtype=stored.dtype)
+            weight = self._dequantized(build, stored.integers(build, axis), stored.scale, zero, axis)
+        else:
+            weight = stored.floats(build, axis)
+        weight.meta[patterns.INT8] = on_kernel
+        return weight
+
+    def _dequantized(self, build: Builder, integers: ir.Value, scale: Tensor, zero: Tensor, axis: int) -> ir.Value:
+        scale = scale if (scale != scale[0]).any() else scale[0]
+        zeros = build.constant(zero.expand(scale.shape), name="zero")
+        return build("DequantizeLinear", integers, build.constant(scale, name="scale"), zeros, axis=axis)
+
+    def bias(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
+        bias, scale = frozen.operands.bias, frozen.operands.bias_scale
+        assert bias is not None
+        if scale is None:
+            return build.constant(bias / frozen.divisors, name="bias")
+        integers = build.constant(bias_integers(bias, scale), numpy.int32, "bias")
+        return self._dequantized(build, integers, scale / frozen.divisors, torch.tensor(0, dtype=torch.int32), 0)
+
+    def embedding(self, build: Builder, frozen: FrozenLayer, ids: ir.Value) -> ir.Value:
+        """Looks rows up before converting them, so that the table stays small in memory too."""
+        if frozen.layer.scheme == "float16":
+            table = build.constant(to_float16(frozen.operands.weight), name=frozen.layer.weight)
+            return build("Cast", build("Gather", table, ids), to=_FLOAT)
+        stored = self.stored(frozen)
+        rows = build("Cast", build("Gather", stored.integers(build), ids), to=_FLOAT)
+        return build("Mul", rows, build("Gather", build.constant(stored.scale[:, None], name="scale"), ids))
+
+    def linear(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
+        if frozen.layer.scheme == "dynamic":
+            return self._biased(build, frozen, self.integer_product(build, frozen, x))
+        if frozen.layer.scheme != "static" or (x.shape is not None and len(x.shape) == 2):
+            return super().linear(build, frozen, x)
+        # Only Gemm adds an int32 bias inside the int8 kernel, and it takes two dimensions.
+        outputs, features = frozen.operands.weight.shape
+        rows = build.activation(build("Reshape", x, build.indices([-1, features])), frozen.site.inputs[0].quantizer)
+        product = self._gemm(build, frozen, rows, self.weight(build, frozen))
+        return build("Reshape", product, build("Concat", build("Shape", x, end=-1), build.indices([outputs]), axis=0))
+
+    def integer_product(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
+        """Each consumer gets its own chain from the float input, so that each fuses into an int8 kernel."""
+        stored = self.stored(frozen)
+        if not stored.multiplied:
+            weight = build("Transpose", stored.floats(build), perm=[1, 0])
+            weight.meta[patterns.INT8] = False
+            return build("MatMul", build.activation(x, frozen.site.inputs[0].quantizer), weight)
+        if frozen.layer.scheme == "dynamic":
+            quantized, input_scale, input_zero = build.many("DynamicQuantizeLinear", [x], 3)
+        else:
+            quantized, input_scale, input_zero = self._quantized(build, frozen.site.inputs[0].quantizer, x)
+        weight = build("Transpose", stored.integers(build), perm=[1, 0])
+        weight_zero = build.constant(torch.tensor(stored.zero, dtype=stored.dtype), name="zero")
+        sums = build("Cast", build("MatMulInteger", quantized, weight, input_zero, weight_zero), to=_FLOAT)
+        return build("Mul", sums, build("Mul", input_scale, build.constant(stored.scale, name="scale")))

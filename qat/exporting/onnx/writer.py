@@ -1,0 +1,48 @@
+"""Turns a captured model into an ONNX file."""
+
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.capture import Captured, exporting
+from qat.exporting.interface.loaded_model import METADATA_KEY
+from qat.exporting.onnx.lowering import FloatLowering, Int8Lowering
+from qat.support.errors import ExportError
+
+OPSET = 21
+#: Protocol buffers, and so a single ONNX file, end at 2 GiB.
+LARGEST_FILE = 2**31 - 2**24
+
+
+def _name_dimensions(model: ir.Model, captured: Captured) -> None:
+    """Readable names in place of export's `s95`, and numbers for the sizes that it fixed, which it calls `"3"`."""
+    pairs = zip(model.graph.inputs, captured.shapes.values(), strict=True)
+    names = {str(old): new for value, shape in pairs for old, new in zip(value.shape or (), shape, strict=True)}
+    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape([int(str(n)) if str(n).isdigit() else names.get(str(n), n) for n in value.shape])
+
+
+class Writer:
+    def __init__(self, captured: Captured, simulation: Simulation) -> None:
+        self.frozen, self.simulation, signature = captured.frozen, simulation, captured.signature
+        names: dict[str, Any] = {"input_names": signature.inputs, "output_names": signature.outputs}
+        with exporting():
+            exported = torch.onnx.export(captured.program, dynamo=True, opset_version=OPSET, verbose=False, **names)
+        assert exported is not None
+        self.marked = exported.model
+        self.marked.metadata_props[METADATA_KEY] = captured.metadata
+        _name_dimensions(self.marked, captured)
+
+    def write(self, path: Path) -> None:
+        model = Int8Lowering(self.marked, self.frozen, self.simulation).lower()
+        size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
+        if size > LARGEST_FILE:
+            raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
+        ir.save(model, path, format="protobuf")
+
+    def write_float(self, path: Path) -> None:
+        ir.save(FloatLowering(self.marked, self.frozen).lower(), path, external_data="float.data")

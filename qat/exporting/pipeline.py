@@ -1,0 +1,159 @@
+"""Export from end to end: write the file beside its place, check it, and only then move it there."""
+
+import os
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from qat.engine.copies import cpu_replica
+from qat.engine.prepare import unwrapped
+from qat.engine.simulation.simulation import Simulation, simulation_of
+from qat.exporting.candidate import Candidate, write_candidate
+from qat.exporting.check.evaluate_on_file import Serving
+from qat.exporting.check.open_file import OpenFile
+from qat.exporting.check.task import Evaluate, Task, float_and_simulated
+from qat.exporting.check.verification import Verification
+from qat.exporting.destination import Destination, writing
+from qat.exporting.formats import format_of
+from qat.exporting.report import Limits, Report
+from qat.support.distributed import ALONE, Ranks
+from qat.support.errors import ExportError
+from qat.support.examples import Example, as_examples
+from qat.support.preserve import keeping_random_state
+
+
+class FailedCheck(ExportError):
+    """The file was written, and is not good enough. `report` says why."""
+
+    def __init__(self, report: Report, remedy: str = "") -> None:
+        super().__init__(f"The int8 model failed its check: {'; '.join(report.failures)}. {remedy}".rstrip())
+        self.report, self.remedy = report, remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report, self.remedy)
+
+
+class Export(NamedTuple):
+    """What to export, and what to hold it to."""
+
+    #: A `cpu_replica`. It is evaluated as a whole.
+    replica: nn.Module
+    #: The name of its submodule that goes into the file.
+    network: str
+    example: Example
+    limits: Limits
+    #: Sets up the task metric for the replica, once the file is written.
+    task: Callable[[nn.Module], Task] | None = None
+    ranks: Ranks = ALONE
+
+
+def export(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    example_kwargs: Any = None,
+    evaluate: Evaluate | None = None,
+    **limits: Any,
+) -> Report:
+    """Writes the int8 form of a prepared model, checks it in its runtimes, and returns the report.
+
+    The suffix picks the format. `model` is not changed. `evaluate(model)` may return task metrics by name, and
+    `limits` are those of `Limits`. If a check fails this raises, and a file that was at `path` stays as it was.
+    """
+    example = as_examples(example_inputs, example_kwargs)[0]
+    checked_limits = Limits.named(limits)
+    format_of(path).chosen(checked_limits.runtimes)
+
+    def task(replica: nn.Module) -> Task:
+        assert evaluate is not None
+        return Task(replica, evaluate, float_and_simulated(evaluate, replica))
+
+    job = Export(cpu_replica(unwrapped(model)), "", example, checked_limits, task if evaluate else None)
+    with closing(Destination(Path(path))) as destination:
+        report, _ = write_and_check(job, Path(path).name, destination)
+        if report.failures:
+            raise FailedCheck(report)
+        destination.publish()
+    return report
+
+
+def _stand_in_for_unseen(simulation: Simulation) -> dict[int, str]:
+    """Gives each range that never saw data a finite value, and returns those by index."""
+    if not simulation.index.active:
+        raise ExportError("The mapping quantizes nothing in this model. qat.describe(model) shows why.")
+    unseen = simulation.ranges.assume_unit_range()
+    return {index: quantizer.name for index, quantizer in enumerate(simulation.plan.quantizers) if unseen[index]}
+
+
+def rehearse(replica: nn.Module, network: str, example: Example, path: Path) -> None:
+    """Finds out, before any training, whether the model can be exported at all, and beside that path."""
+    directory = path.parent
+    module, simulation = replica.get_submodule(network), simulation_of(replica)
+    _stand_in_for_unseen(simulation)
+    with writing(directory), torch.no_grad(), keeping_random_state(replica):
+        directory.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=directory, prefix=".") as folder:
+            write_candidate(module, simulation, example.placed_like(module), Path(folder, path.name), only_batch=True)
+
+
+def write_and_check(job: Export, name: str, destination: Destination | None) -> tuple[Report, Example]:
+    """Writes the file to the destination's scratch path and checks it. All of the job's ranks call this.
+
+    Args:
+        job: What to export.
+        name: The name that the file will have.
+        destination: Where it goes. Only rank 0 has one.
+
+    Returns:
+        The report, whether or not the check passed, and the most realistic call of the network that was seen.
+    """
+    module, simulation = job.replica.get_submodule(job.network), simulation_of(job.replica)
+    example = job.example.placed_like(module)
+    unseen = _stand_in_for_unseen(simulation)
+    with TemporaryDirectory() as folder, torch.no_grad(), keeping_random_state(job.replica):
+        baseline = Path(folder, "baseline", f"float{format_of(name).suffix}")
+
+        def write() -> Candidate:
+            assert destination is not None
+            with writing(destination.path):
+                candidate = write_candidate(module, simulation, example, destination.scratch)
+                _require_seen(candidate, unseen)
+                baseline.parent.mkdir()
+                candidate.writer.write_float(baseline)
+            return candidate
+
+        candidate = job.ranks.on_first(write)
+        file = _on_every_rank(candidate, job, Path(folder, name))
+        serving = Serving(file, job.network, job.replica, Path(folder))
+        task = job.task(job.replica) if job.task else None
+        report = Verification(serving, candidate, baseline, example, job.limits, task, job.ranks).report(name)
+    return report, serving.first_call or example
+
+
+def _require_seen(candidate: Candidate, unseen: dict[int, str]) -> None:
+    if missing := [unseen[index] for index in sorted(candidate.captured.quantizers()) if index in unseen]:
+        raise ExportError(
+            f"{len(missing)} quantizers never saw data: {', '.join(missing[:5])}. Train, or call "
+            "qat.calibrate, on data that reaches them, with the observers on."
+        )
+
+
+def _on_every_rank(candidate: Candidate | None, job: Export, copy: Path) -> OpenFile:
+    """The other ranks get rank 0's very bytes, and need not share a file system with it."""
+    sends = candidate is not None and job.ranks.count > 1
+    content = job.ranks.share(candidate.file.path.read_bytes() if candidate and sends else None)
+
+    def open_file() -> OpenFile:
+        if candidate is not None:
+            return candidate.file
+        with writing(copy):
+            copy.write_bytes(content)
+        return OpenFile(job.replica.get_submodule(job.network), simulation_of(job.replica), copy)
+
+    return job.ranks.on_each(open_file)

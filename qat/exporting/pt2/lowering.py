@@ -1,0 +1,146 @@
+"""Replaces the marker nodes with torch's own ops, so that the program needs no other package."""
+
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from qat.engine.simulation.simulation import Simulation
+from qat.engine.simulation.weighted import simulated_bias
+from qat.exporting.capture.markers import read_marker
+from qat.exporting.capture.operands import Frozen, FrozenLayer
+from qat.exporting.pt2.recurrent import run_recurrence
+from qat.numerics.activations import round_to_own_grid
+from qat.numerics.grid import HIGHEST, to_integers
+from qat.numerics.weights import fake_quantize_weight, per_row, to_float16
+
+
+class _Walk(fx.Interpreter):
+    def __init__(self, marked: fx.GraphModule, lowering: "FloatLowering") -> None:
+        super().__init__(marked)
+        self.lowering = lowering
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return self.lowering.kept(target) if target in self.lowering.names else super().get_attr(target, args, kwargs)
+
+    def run_node(self, node: fx.Node) -> Any:
+        if (marker := read_marker(node)) is None:
+            return super().run_node(node)
+        (kind, attributes), lowering = marker, self.lowering
+        inputs: Any = self.map_nodes_to_values(node.args[0], node)
+        if kind == "Activation":
+            return lowering.activation(inputs[0], **attributes)
+        if kind == "Recurrent":
+            return run_recurrence(lowering, lowering.frozen.recurrences[attributes["execution"]], inputs)
+        return getattr(lowering, kind.lower())(
+            lowering.frozen.layers[attributes["site"], attributes["execution"]], *inputs
+        )
+
+
+class FloatLowering(nn.Module):
+    """Holds the tensors of the file, and runs the marked graph on them. This one is the baseline."""
+
+    quantizes = False
+
+    def __init__(self, marked: fx.GraphModule, frozen: Frozen) -> None:
+        super().__init__()
+        self.frozen, self.walk = frozen, _Walk(marked, self)
+        self.names: dict[Any, str] = {}
+        for node in marked.graph.find_nodes(op="get_attr"):
+            if isinstance(value := self.walk.fetch_attr(node.target), Tensor):
+                self.keep(node.target, value)
+        for layer in frozen.layers.values():
+            self.keep_layer(layer)
+        for recurrence in frozen.recurrences:
+            for layer in recurrence.matrices.values():
+                self.keep_layer(layer)
+            for sweep in recurrence.call.sweeps:
+                for tensor in (*sweep.biases, *(() if recurrence.matrices else sweep.matrices)):
+                    self.keep(id(tensor), tensor)
+
+    def keep(self, key: Any, tensor: Tensor | None) -> None:
+        """Equal tensors are stored once, so that tied weights stay one."""
+        if tensor is not None:
+            alike = (n for n, t in self.named_buffers() if t.shape == tensor.shape and t.dtype == tensor.dtype)
+            name = next((n for n in alike if torch.equal(self.get_buffer(n), tensor)), f"tensor_{len(self.names)}")
+            self.register_buffer(name, tensor.detach().clone(memory_format=torch.contiguous_format))
+            self.names[key] = name
+
+    def kept(self, key: Any) -> Any:
+        return self.get_buffer(self.names[key]) if key in self.names else None
+
+    def keep_layer(self, layer: FrozenLayer) -> None:
+        self.keep((id(layer), "weight"), layer.float_weight)
+        self.keep((id(layer), "bias"), layer.operands.bias)
+
+    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        return self.walk.run(*tensors, enable_io_processing=False)
+
+    def activation(self, x: Tensor, quantizer: int, absorbed: int = 0) -> Tensor:
+        return x
+
+    def weight(self, layer: FrozenLayer) -> Tensor:
+        weight, scale = self.kept((id(layer), "weight")).float(), self.kept((id(layer), "scale"))
+        weight = weight if scale is None else weight * scale
+        return weight.transpose(0, 1) if layer.swapped else weight
+
+    def bias(self, layer: FrozenLayer) -> Tensor | None:
+        return self.kept((id(layer), "bias"))
+
+    def embedding(self, layer: FrozenLayer, ids: Tensor) -> Tensor:
+        rows, scale = F.embedding(ids, self.kept((id(layer), "weight"))).float(), self.kept((id(layer), "scale"))
+        return rows if scale is None else rows * F.embedding(ids, scale)
+
+    def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
+        dynamic = self.quantizes and layer.layer.scheme == "dynamic"
+        return F.linear(round_to_own_grid(x) if dynamic else x, self.weight(layer), self.bias(layer))
+
+
+class Int8Lowering(FloatLowering):
+    quantizes = True
+
+    def __init__(self, marked: fx.GraphModule, frozen: Frozen, simulation: Simulation) -> None:
+        super().__init__(marked, frozen)
+        self.grids, self.factors = (
+            simulation.ranges.grids()[0][:, : HIGHEST + 1].tolist(),
+            simulation.adjustments.factors,
+        )
+        for quantizer, factors in self.factors.items():
+            self.keep(("factors", quantizer), factors.values)
+            self.keep(("inverse", quantizer), 1 / factors.values)
+
+    def keep_layer(self, layer: FrozenLayer) -> None:
+        weight, scale = layer.operands.weight, layer.operands.scale
+        if scale is None:
+            self.keep((id(layer), "weight"), to_float16(weight))
+        else:
+            rounded = fake_quantize_weight(weight, scale, layer.layer.spec)
+            self.keep((id(layer), "weight"), (rounded / per_row(scale, weight)).round().to(torch.int8))
+            self.keep((id(layer), "scale"), per_row(scale, weight))
+        self.keep((id(layer), "bias"), simulated_bias(layer.operands))
+
+    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
+        #: For a tensor that is known to lie on a grid: (itself, the quantizer, itself without factors).
+        known: dict[int, tuple[Tensor, int, Tensor]] = {}
+        with mock.patch.object(self, "rounded", known, create=True):
+            return super().forward(*tensors)
+
+    def on_grid(self, x: Tensor, quantizer: int) -> Tensor:
+        scale, lowest, highest = self.grids[quantizer]
+        return to_integers(x, scale, lowest, highest) * scale
+
+    def activation(self, x: Tensor, quantizer: int, absorbed: int = 0) -> Tensor:
+        def times(y: Tensor, which: str) -> Tensor:
+            factors = self.factors.get(quantizer)
+            return y if factors is None else y * factors._replace(values=self.kept((which, quantizer))).over(y)
+
+        rounded: Any = self.rounded
+        _, known, scaled = rounded.get(id(x), (x, None, x))
+        if known != quantizer:
+            scaled = self.on_grid(times(x, "inverse"), quantizer)
+            x = times(scaled, "factors")
+            rounded[id(x)] = x, quantizer, scaled
+        return scaled if absorbed else x

@@ -1,0 +1,82 @@
+"""Turns a captured model into a `.pt2` file."""
+
+import inspect
+import io
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.capture import Captured, exporting
+from qat.exporting.capture.dynamic_shapes import fresh
+from qat.exporting.interface.loaded_model import METADATA_KEY
+from qat.exporting.pt2.lowering import FloatLowering, Int8Lowering
+from qat.support.pytree import map_tensors, members, tensors_in
+
+
+def _plain(value: Any) -> Any:
+    """The tensors alone, in tuples, lists and dicts: other classes would have to be there when the file is loaded."""
+    if isinstance(value, Tensor):
+        return value
+    items = {str(key): _plain(item) for key, item in (members(value) or {}).items() if tensors_in(item)}
+    kind = next((each for each in (tuple, list) if isinstance(value, each)), None)
+    return kind(items.values()) if kind else items
+
+
+class _Structured(nn.Module):
+    def __init__(self, flat: nn.Module, names: list[str], output: Any) -> None:
+        super().__init__()
+        self.flat = flat
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            results = iter(self.flat(*tensors_in((args, kwargs))))
+            return map_tensors(lambda _: next(results), output)
+
+        # Releases of torch differ in how they match free sizes to variadic arguments.
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+        forward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        self.forward = forward
+
+
+def _drop_dead_code(module: fx.GraphModule) -> None:
+    """Or the file would keep the float weights that the markers stand in for."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
+        module.graph.erase_node(node)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+class Writer:
+    def __init__(self, captured: Captured, simulation: Simulation) -> None:
+        self.captured, self.simulation = captured, simulation
+        with exporting():
+            # With no decompositions, this only removes in-place ops and inlines no_grad and autocast blocks.
+            self.marked = captured.program.run_decompositions({}).module(check_guards=False)
+        _drop_dead_code(self.marked)
+
+    def write(self, path: Path) -> None:
+        self._save(Int8Lowering(self.marked, self.captured.frozen, self.simulation), path)
+
+    def write_float(self, path: Path) -> None:
+        self._save(FloatLowering(self.marked, self.captured.frozen), path)
+
+    def _save(self, lowering: nn.Module, path: Path) -> None:
+        captured, free = self.captured, torch.export.ShapesCollection()
+        args, kwargs = map(_plain, fresh(captured.example))
+        for index, tensor in enumerate(tensors_in((args, kwargs))):
+            free[tensor] = {axis: torch.export.Dim.AUTO for which, axis in captured.free if which == index}
+        with exporting():
+            module = _Structured(
+                lowering, [*(f"input_{i}" for i in range(len(args))), *kwargs], _plain(captured.output)
+            ).eval()
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
+            _drop_dead_code(program.graph_module)
+            # These would carry training data and source paths, and the guards are code that loading would run.
+            program.example_inputs, program._guards_code = None, []
+            for part in program.graph_module.modules():
+                for node in part.graph.nodes:
+                    node.meta = {key: value for key, value in node.meta.items() if key in ("val", "unbacked_bindings")}
+            torch.export.save(program, archive := io.BytesIO(), extra_files={METADATA_KEY: captured.metadata})
+        path.write_bytes(archive.getbuffer())

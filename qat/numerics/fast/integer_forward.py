@@ -1,0 +1,140 @@
+"""A quantized layer's forward pass on real int8 kernels, with the straight-through backward in float.
+
+Both operands are exact integers, so the result is the simulation's. Only those integers are kept for backward.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.numerics.fast import onednn
+from qat.numerics.fast.compiled import Kernel, flat, in_memory_order, shaped
+from qat.numerics.fast.onednn import Codes
+from qat.numerics.grid import HIGHEST, LOWEST, SCALE, to_integers
+from qat.numerics.weights import as_rows
+
+#: Stride, padding and dilation of a 2-d convolution. None stands for a linear layer.
+Geometry = tuple[list[int], list[int], list[int]] | None
+#: With VNNI, packing a weight for oneDNN pays only with this many output positions for each output channel.
+_POSITIONS_PER_CHANNEL = 16
+
+
+def _encode(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
+    integers = to_integers(x, grid[SCALE], grid[LOWEST], grid[HIGHEST])
+    return (integers - grid[LOWEST]).to(torch.uint8), (x / grid[SCALE] - integers).abs().amax()
+
+
+def _decode(codes: Tensor, step_and_zero: Tensor) -> Tensor:
+    return (codes.float() - step_and_zero[1]) * step_and_zero[0]
+
+
+def _encode_rows(rows: Tensor, scale: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
+    integers = to_integers(rows, scale[:, None], limits[0], limits[1])
+    return integers.to(torch.int8), integers.sum(dim=1)
+
+
+def _decode_rows(rows: Tensor, scale: Tensor) -> Tensor:
+    return rows.float() * scale[:, None]
+
+
+_encoded, _decoded = Kernel(_encode), Kernel(_decode, reads_bytes=True)
+_encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows, reads_bytes=True)
+
+
+def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
+    """A narrow layer waits for memory and not for arithmetic, so converting its input would only add to that."""
+    if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
+        return False
+    outputs, inputs = weight.shape[:2]
+    # Without VNNI, int8 only doubles the speed of a product.
+    enough = onednn.WORTH_A_KERNEL * (1 if onednn.has_vnni() else 16)
+    return weight.numel() >= 64 * outputs >= 2048 and x.numel() // inputs * weight.numel() >= enough
+
+
+def encode(x: Tensor, grid: Tensor) -> Codes | None:
+    """None if `x` is not on the grid, as after dropout, or holds a NaN."""
+    step, lowest, highest = grid[: HIGHEST + 1].tolist()
+    if highest - lowest > 255:
+        return None
+    x = x if in_memory_order(x) is not None else x.contiguous()
+    values, distance = _encoded(flat(x), grid[: HIGHEST + 1].detach())
+    return Codes(shaped(values, x), step, round(-lowest)) if distance < 1e-3 else None
+
+
+def _patches(codes: Codes, kernel: torch.Size, geometry: Any) -> Tensor:
+    """(batch, height, width, taps x channels), which turns a convolution into a product."""
+    stride, padding, dilation = geometry
+    image = codes.values.permute(0, 2, 3, 1)
+    if any(padding):
+        image = F.pad(image, (0, 0, padding[1], padding[1], padding[0], padding[0]), value=codes.zero)
+    for axis in (0, 1):
+        image = image.unfold(axis + 1, (kernel[axis] - 1) * dilation[axis] + 1, stride[axis])[..., :: dilation[axis]]
+    return image.permute(0, 1, 2, 4, 5, 3).flatten(3)
+
+
+def _multiply(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Any, geometry: Geometry) -> Tensor:
+    values, rows = codes.values, integers
+    if geometry is not None:
+        positions = values[:, 0].numel() // (geometry[0][0] * geometry[0][1])
+        if positions >= _POSITIONS_PER_CHANNEL * len(integers) or not onednn.has_vnni():
+            return onednn.integer_convolution(codes, integers, scale, bias, *geometry)
+        values, rows = _patches(codes, integers.shape[2:], geometry), integers.permute(0, 2, 3, 1).flatten(1)
+    matrix = codes._replace(values=values.reshape(-1, values.shape[-1]).contiguous())
+    output = onednn.integer_product(matrix, rows.contiguous(), totals, scale, bias).view(*values.shape[:-1], -1)
+    return output if geometry is None else output.permute(0, 3, 1, 2)
+
+
+class _Handle(torch.autograd.Function):
+    """Zeros that take no memory and pass their gradient to `x`: with these, backward is differentiable too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.new_zeros(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient
+
+
+class _IntegerLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Any, geometry: Geometry) -> Tensor:
+        codes, integers, totals, scale = operands
+        ctx.save_for_backward(codes.values, integers, scale)
+        ctx.grid, ctx.geometry, ctx.handles = codes[1:], geometry, (x, weight)
+        output = _multiply(codes, integers, totals, scale, bias, geometry)
+        # The model may count on the memory format that the float op would give.
+        plain = codes.values.is_contiguous() and integers.is_contiguous()
+        return (output.contiguous() if plain else output).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        codes, integers, scale = ctx.saved_tensors
+        x = shaped(_decoded(flat(codes), scale.new_tensor(ctx.grid)), codes)
+        weight = shaped(_decoded_rows(as_rows(integers), scale), integers)
+        wanted = list(ctx.needs_input_grad[:3])
+        if torch.is_grad_enabled():
+            x, weight = x + ctx.handles[0], weight + ctx.handles[1]
+        if ctx.geometry is not None:
+            settings = (*ctx.geometry, False, [0, 0], 1, wanted)
+            return *torch.ops.aten.convolution_backward(gradient, x, weight, [len(weight)], *settings), None, None
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            onednn.float_product(rows, weight.t()).view(x.shape) if wanted[0] else None,
+            onednn.weight_gradient(rows, x.reshape(len(rows), -1)) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+            None,
+            None,
+        )
+
+
+def integer_layer(
+    x: Tensor, codes: Codes, weight: Tensor, scale: Tensor, limits: tuple[int, int], bias: Any, geometry: Geometry
+) -> Tensor:
+    """The layer on `x`, which `codes` hold, and on `weight` rounded to its grid."""
+    dense = weight if in_memory_order(weight) is not None else weight.contiguous()
+    rows, totals = _encoded_rows(as_rows(dense), scale, scale.new_tensor(limits))
+    operands = codes, shaped(rows, dense), totals, scale
+    return _IntegerLayer.apply(_Handle.apply(x), _Handle.apply(weight), bias, operands, geometry)

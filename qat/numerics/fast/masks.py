@@ -1,0 +1,43 @@
+"""Where gradients pass: a large mask is kept for the backward pass in one bit per value."""
+
+import torch
+from torch import Tensor
+
+from qat.numerics.fast.compiled import Kernel, flat, shaped
+
+#: A smaller mask is not worth the extra ops.
+_WORTH_PACKING = 1 << 20
+
+
+def _apply_bits(gradient: Tensor, packed: Tensor, bits: Tensor) -> Tensor:
+    return gradient * (packed & bits).clamp(max=1)
+
+
+def _apply_bytes(gradient: Tensor, mask: Tensor) -> Tensor:
+    return gradient * mask
+
+
+_by_bits, _by_bytes = Kernel(_apply_bits, reads_bytes=True), Kernel(_apply_bytes, reads_bytes=True)
+
+
+def compact(mask: Tensor) -> Tensor:
+    """`mask` is flat bytes of 0 and 1. Each eighth of it goes into one bit of every byte."""
+    if len(mask) < _WORTH_PACKING or len(mask) % 64:
+        return mask
+    eighths = mask.view(torch.int64).view(8, -1)  # Eight bytes at a time, and no carry crosses from one to the next.
+    packed = eighths[0].clone()
+    for bit in range(1, 8):
+        packed.add_(eighths[bit], alpha=1 << bit)
+    return packed.view(torch.uint8)
+
+
+def masked(gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """`mask` is compact, and in the order that these strides give."""
+    ordinary = gradient.stride() == strides and not torch.is_grad_enabled()
+    values = flat(gradient) if ordinary else torch.ones(gradient.numel(), dtype=torch.uint8, device=mask.device)
+    if len(mask) == len(values):
+        passed = _by_bytes(values, mask) if ordinary else mask
+    else:
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)[:, None]
+        passed = (_by_bits if ordinary else _apply_bits)(values.view(8, -1), mask, bits)
+    return shaped(passed, gradient) if ordinary else gradient * passed.as_strided(gradient.shape, strides)

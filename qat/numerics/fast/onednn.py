@@ -1,0 +1,116 @@
+"""The one seam to torch's private CPU kernels. They are tried once, and used only if they give the right result."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qat.numerics.fast.compiled import Kernel
+
+#: Below this many multiplications, the cost of calling a kernel outweighs what it saves.
+WORTH_A_KERNEL = 1 << 22
+_UNQUANTIZED: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
+
+
+class Codes(NamedTuple):
+    """An activation as `(values - zero) * step`."""
+
+    values: Tensor
+    step: float
+    zero: int
+
+
+@functools.cache
+def has_vnni() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_vnni"))
+
+
+def exact_peak() -> int:
+    """The largest weight that integer products take. Without VNNI they sum pairs in 16 bits."""
+    return 128 if has_vnni() else 64
+
+
+def applies(x: Tensor) -> bool:
+    """Whether `x` is a plain fp32 tensor on the CPU, outside autocast and the compiler."""
+    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype != torch.float32 or type(x) is not Tensor:
+        return False
+    return bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu") and kernels_work()
+
+
+@functools.cache
+def beats_mkl() -> bool:
+    """torch's own float product uses AVX-512 on Intel's CPUs only, and so runs at half speed on AMD's."""
+    return has_vnni() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def float_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`."""
+    if torch.is_grad_enabled() or not beats_mkl():
+        return F.linear(x, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    """`gradient.T @ x`. oneDNN copies its first operand to transpose it, so that is the smaller one."""
+    if beats_mkl() and x.numel() < gradient.numel() - 2 * x.shape[1] * gradient.shape[1]:
+        return float_product(x.t(), gradient.t()).t()
+    return float_product(gradient.t(), x.t())
+
+
+def _rescale(sums: Tensor, offset: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return (sums - offset).float() * scale + bias
+
+
+_rescaled = Kernel(_rescale)
+
+
+@functools.cache
+def _int_mm_takes_uint8() -> bool:
+    try:
+        torch._int_mm(torch.ones(32, 32, dtype=torch.uint8), torch.ones(32, 32, dtype=torch.int8))
+    except RuntimeError:  # As in torch 2.11.
+        return False
+    return True
+
+
+def integer_product(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer in fp32, for a matrix of codes and int8 rows that sum to `totals`."""
+    # `_int_mm` needs no packing, but it is a plain loop without VNNI.
+    if not (has_vnni() and _int_mm_takes_uint8()):
+        packed, zeros = torch.ops.onednn.qlinear_prepack(integers, list(codes.values.shape)), totals.long() * 0
+        return torch.ops.onednn.qlinear_pointwise(*codes, packed, scale, zeros, bias, *_UNQUANTIZED)
+    sums, bias = torch._int_mm(codes.values, integers.t()), torch.zeros_like(scale) if bias is None else bias.detach()
+    return _rescaled(sums, totals.int() * codes.zero, scale * codes.step, bias)
+
+
+def integer_convolution(
+    codes: Codes, integers: Tensor, scale: Tensor, bias: Tensor | None, *geometry: Sequence[int]
+) -> Tensor:
+    """A 2-d convolution in fp32. `geometry` is stride, padding and dilation."""
+    ops, zeros = torch.ops.onednn, torch.zeros(len(scale), dtype=torch.long)
+    # The packing is the same for any scales, and reading each channel's would take as long as a small layer.
+    packed = ops.qconv_prepack(integers, scale[:1], codes.step, codes.zero, *geometry, 1, list(codes.values.shape))
+    return ops.qconv_pointwise(*codes, packed, scale, zeros, bias, *geometry, 1, *_UNQUANTIZED)
+
+
+@functools.cache
+def kernels_work() -> bool:
+    """The largest operands would show an overflow."""
+    if not torch.cpu.get_capabilities().get("avx2"):
+        return False
+    peak, ones = exact_peak() - 1, torch.ones(32, dtype=torch.float32)
+    codes, integers = torch.full((32, 64), 255, dtype=torch.uint8), torch.full((32, 64), peak, dtype=torch.int8)
+    image, kernel = Codes(codes.view(2, 64, 4, 4), 1.0, 0), integers.view(32, 64, 1, 1)
+    try:
+        with torch.no_grad():
+            results = (
+                float_product(codes.float(), integers.float()),
+                integer_product(Codes(codes, 1.0, 0), integers, ones, ones, None),
+                integer_convolution(image, kernel, ones, None, [1, 1], [0, 0], [1, 1]),
+            )
+    except (AttributeError, RuntimeError):
+        return False
+    return all(bool((result == 64 * 255 * peak).all()) for result in results)

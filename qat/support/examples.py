@@ -1,0 +1,67 @@
+"""Example inputs, in the forms that users give them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from qat.support.errors import ConfigError
+from qat.support.pytree import map_tensors, tensors_in
+
+
+class Example(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __call__(self, model: Callable[..., Any]) -> Any:
+        return model(*self.args, **self.kwargs)
+
+    def placed_like(self, model: nn.Module) -> "Example":
+        """A copy, since models change inputs in place, on the model's device and in its float type."""
+        weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        # Inputs that are partly on a GPU were placed on purpose: the lengths of packed sequences stay on the CPU.
+        placed_already = not weight.is_cpu and any(tensor.device == weight.device for tensor in tensors_in(self))
+
+        def place(tensor: Tensor) -> Tensor:
+            dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(tensor.device if placed_already else weight.device, dtype, copy=True)
+
+        placed = map_tensors(place, self)
+        return map_tensors(lambda packed: packed._replace(batch_sizes=packed.batch_sizes.cpu()), placed, PackedSequence)
+
+
+def batch_size(example: Example) -> int:
+    """The first size of the first tensor."""
+    tensors = tensors_in(example)
+    return tensors[0].shape[0] if tensors and tensors[0].dim() else 1
+
+
+def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
+    """A tuple or list holds the arguments, a mapping the keywords; anything else is the one argument."""
+    if isinstance(inputs, Example):
+        return inputs
+    if isinstance(inputs, Mapping):
+        return Example((), {**inputs, **(kwargs or {})})
+    several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
+    args = () if inputs is None else tuple(inputs) if several else (inputs,)
+    return Example(args, dict(kwargs or {}))
+
+
+def as_examples(inputs: Any, kwargs: Any = None) -> list[Example]:
+    """One example, or one for each entry of a list of tuples or of mappings."""
+    several = isinstance(inputs, list) and all(isinstance(entry, tuple | Mapping) for entry in inputs)
+    all_inputs = inputs if several else [inputs]
+    all_kwargs = kwargs if isinstance(kwargs, list) else [kwargs] * len(all_inputs)
+    if len(all_inputs) == 1:
+        all_inputs = all_inputs * len(all_kwargs)
+    if len(all_inputs) != len(all_kwargs):
+        raise ConfigError(
+            f"There are {len(all_inputs)} example_inputs but {len(all_kwargs)} example_kwargs. "
+            "Give one of each per example."
+        )
+    examples = [as_example(*pair) for pair in zip(all_inputs, all_kwargs, strict=True)]
+    if not examples or not all(example.args or example.kwargs for example in examples):
+        raise ConfigError("An example input is needed. Pass example_inputs=(x,) or example_kwargs={...}.")
+    return examples

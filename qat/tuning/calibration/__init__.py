@@ -1,0 +1,1 @@
+"""Post-training calibration. `calibrate.py` runs the passes in order."""

@@ -1,0 +1,82 @@
+"""Takes out the shift that quantization gives each layer's output channels.
+
+A layer can be corrected for its own weights, or for all that came before it too. The second mends early layers, whose
+activations round coarsely. In late ones it would offset mere noise, and mute their few large values. So calibration
+tries the second up to several depths, with the first from there on.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qat.engine.ops.op import Arguments
+from qat.engine.ops.weighted import PRODUCTS, LayerCall
+from qat.engine.planning.plan import Site
+from qat.engine.simulation import weighted
+from qat.engine.simulation.forward import Run
+from qat.engine.simulation.simulation import Simulation
+from qat.support.distributed import over_ranks
+from qat.tuning.calibration.measuring import by_channel
+
+#: A mean error over few values is mostly chance, so it counts by n / (n + this).
+_DOUBT = 32
+#: As shares of the layers.
+_DEPTHS = (0, 0.125, 0.33, 1)
+
+
+def _mean_response(call: LayerCall, weight: Tensor) -> Tensor:
+    """The mean of each output channel with this weight and no bias. A layer is linear, so one input will do."""
+    if call.name in PRODUCTS:
+        return weight.float() @ call.input.reshape(-1, weight.shape[1]).mean(0, dtype=torch.float32)
+    other, x = copy.copy(call), call.input if call.input.dim() == weight.dim() else call.input[None]
+    other.arguments = Arguments(call.arguments.op, tuple(call.arguments.args), call.arguments.kwargs)
+    return other.run(x.mean(0, keepdim=True), weight, weight.new_zeros(len(weight))).flatten(2).mean((0, 2)).float()
+
+
+class BiasCorrection:
+    """Each batch runs twice: through `weigh` and `remember` in float, and then through `correct` quantized."""
+
+    def __init__(self, simulation: Simulation, batches: int) -> None:
+        self.run, self.batches = Run(simulation, observing=False), batches
+        zeros, channels = simulation.ranges.state.new_zeros, simulation.adjustments.correctable
+        #: By site: each channel's summed error, and last the number of terms in each sum.
+        self.own, self.so_far = ({site: zeros(size + 1) for site, size in channels.items()} for _ in range(2))
+        self.float_sums: dict[int, deque[tuple[Tensor, torch.Size]]] = {}
+
+    def weigh(self, site: Site, call: LayerCall) -> None:
+        if site.layer is None or site.id not in self.own or not call.input.numel():
+            return
+        operands = self.run.resolve(site, site.layer, call.weight, None, self.run.affine(site.layer, False), False)
+        error = _mean_response(call, call.weight - weighted.simulated_weight(site.layer, operands))
+        if error.isfinite().all():
+            self.own[site.id] += call.input.numel() * torch.cat((error, error.new_ones(1)))
+
+    def remember(self, site: Site, output: Tensor, axis: int) -> Tensor:
+        if site.id in self.so_far:
+            sums = by_channel(output, axis).sum((0, 2), dtype=torch.float32)
+            self.float_sums.setdefault(site.id, deque()).append((sums, output.shape))
+        return output
+
+    def correct(self, site: Site, output: Tensor, axis: int) -> Tensor:
+        """Takes out this batch's own error at once, so that later layers correct only what is left."""
+        if not self.float_sums.get(site.id):
+            return output
+        expected, shape = self.float_sums[site.id].popleft()
+        error = expected - by_channel(output, axis).sum((0, 2), dtype=torch.float32)
+        if shape != output.shape or not error.isfinite().all():
+            return output
+        count = output.numel() // len(error)
+        error *= count / (count + _DOUBT / self.batches)
+        self.so_far[site.id] += torch.cat((error, error.new_full((1,), count)))
+        return output.add_(error.view(-1, *[1] * (-1 - axis)) / count)
+
+    def candidates(self) -> Iterator[dict[int, Tensor]]:
+        """Corrections by site, the same on all ranks."""
+        over_ranks([*self.own.values(), *self.so_far.values()])
+        sites = list(self.own)
+        for depth in sorted({round(share * len(sites)) for share in _DEPTHS}):
+            sums = {site: (self.so_far if index < depth else self.own)[site] for index, site in enumerate(sites)}
+            yield {site: each[:-1] / each[-1] for site, each in sums.items() if each[-1] > 0}

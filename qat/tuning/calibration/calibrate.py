@@ -1,0 +1,232 @@
+"""Calibration: ranges, per-channel factors and bias corrections from a sample of the data."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qat.engine.prepare import Model, unwrapped
+from qat.engine.simulation.simulation import Simulation, simulation_of
+from qat.numerics.activations import as_observed, extremes
+from qat.numerics.fitting import clipping
+from qat.numerics.ranges import SEEN
+from qat.support.distributed import many_ranks, over_ranks
+from qat.support.errors import ConfigError
+from qat.support.examples import Example, as_example, batch_size
+from qat.support.preserve import keeping_modes
+from qat.support.pytree import tensors_in
+from qat.tuning.calibration.bias_correction import BiasCorrection
+from qat.tuning.calibration.equalization import ChannelStatistics
+from qat.tuning.calibration.measuring import Measuring, by_channel
+from qat.tuning.calibration.rounding import InputCovariances
+from qat.tuning.noise import Noise
+
+#: The later passes need the data again. They get an even sample of the batches, within these bounds.
+KEPT_BYTES = 1 << 27
+KEPT_BATCHES = 64
+#: About how many values of each tensor and batch go into its histogram.
+_HISTOGRAM_VALUES = 1 << 19
+_PRIMES = (1, 5, 11, 23, 47)
+#: Bias corrections are judged by the outputs for the first batches, up to this many samples.
+_JUDGED_SAMPLES = 16
+
+
+class Sample:
+    """Every n-th batch of a stream, with n doubling whenever there are too many."""
+
+    def __init__(self) -> None:
+        self.examples: list[Example] = []
+        self.seen, self.stride = 0, 1
+
+    def add(self, example: Example) -> None:
+        if self.seen % self.stride == 0:
+            self.examples.append(example)
+            size = sum(tensor.nbytes for tensor in tensors_in(self.examples))
+            if len(self.examples) > 1 and (size > KEPT_BYTES or len(self.examples) > KEPT_BATCHES):
+                self.examples, self.stride = self.examples[::2], 2 * self.stride
+        self.seen += 1
+
+
+def examples_in(batches: Iterable[Any], network: nn.Module, verb: str) -> Iterator[Example]:
+    """Each batch as a call of the network, on its device."""
+    if isinstance(batches, Tensor):
+        raise ConfigError(f"{verb} takes a list of batches, not one tensor. Pass [(x,)].")
+    example = None
+    for batch in batches:
+        example = as_example(batch).placed_like(network)
+        try:
+            inspect.signature(network.forward).bind(*example.args, **example.kwargs)
+        except TypeError as error:
+            raise ConfigError(
+                f"A batch for {verb} does not fit the model's forward ({error}). Pass the inputs without the "
+                f"labels, as in {verb}(model, ((x,) for x, y in loader))."
+            ) from None
+        yield example
+    if example is None and not many_ranks():
+        raise ConfigError(f"{verb} got no batches. Pass at least one, as in {verb}(model, [(x,)]).")
+
+
+@contextmanager
+def undisturbed(simulation: Simulation) -> Iterator[None]:
+    """Eval mode with no gradients and no autocast, in which ranges move only when they are told to."""
+    before = simulation.stepping.manual, simulation.around
+    simulation.stepping.manual, simulation.around = True, None
+    no_autocast = torch.autocast(simulation.ranges.state.device.type, enabled=False)
+    try:
+        with torch.no_grad(), no_autocast, keeping_modes(simulation.root):
+            simulation.root.eval()
+            yield
+    finally:
+        simulation.stepping.manual, simulation.around = before
+
+
+def _thinned(rows: Tensor) -> Tensor:
+    """Every n-th value of each channel. A prime n does not fall in step with the rows of an image."""
+    step = next((n for n in _PRIMES if rows.numel() <= n * _HISTOGRAM_VALUES), _PRIMES[-1])
+    return rows[::step] if len(rows) > rows.shape[2] else rows[..., ::step]
+
+
+class _Calibration:
+    def __init__(self, simulation: Simulation, call: Callable[..., Any]) -> None:
+        self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
+        self.sample, self.covariances = Sample(), InputCovariances(simulation)
+
+    def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> Any:
+        simulation = self.simulation
+        # Observing also runs a recurrent layer step by step, which is what shows its inside.
+        with (
+            simulation.switched(observe=True, fake_quant=quantized),
+            simulation.running_as(lambda owner, _: Measuring(owner, observing, **measures)),
+        ):
+            return example.placed_like(simulation.root)(self.call)
+
+    def find_extremes(self, examples: Iterable[Example]) -> dict[int, Tensor]:
+        """The one pass over all the data. Returns the factors, by group."""
+        adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
+        adjustments.set({}, {}, {})
+        for example in examples:
+            self.sample.add(example)
+            self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
+        adjustments.set(factors := statistics.factors(), {}, {})
+        for quantizer, each in adjustments.factors.items():
+            self.ranges.pending[quantizer, :SEEN] = statistics.ends(quantizer, each.values)
+        self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf  # `clip` sees them under the factors.
+        self.simulation.stepping.commit(restart=True)
+        self.weights = statistics.weights
+        return factors
+
+    def clip_weights(self) -> None:
+        """Starts the weights that have an observer from their present values: learned ones, at the least error."""
+        simulation, run = self.simulation, Measuring(self.simulation, False)
+        self.ranges.state[self.ranges.activations :] = 0
+        for example in self.sample.examples[:1] if simulation.index.weight_entries else ():
+            self.run(example, observing=True)
+        self.ranges.pending[: self.ranges.activations, :SEEN] = -torch.inf
+        simulation.stepping.commit(restart=False)
+        for id, entry in simulation.index.weight_entries.items():
+            site = simulation.index.active[id]
+            assert site.layer is not None
+            spec = site.layer.spec
+            folded = site.layer.fold is not None and not spec.per_channel
+            if entry in simulation.index.learned and id in self.weights and not (folded or spec.group_size):
+                rows = run.equalized(site, self.weights[id]).reshape(self.ranges.sizes[entry], -1)
+                ends = clipping.weight_peaks(rows, spec)[:, None].expand(-1, 2)
+                self.ranges.clip(entry, ends, ends)
+
+    def clip_activations(self) -> None:
+        """The same pass gathers the covariances."""
+        simulation, ranges = self.simulation, self.ranges
+        lows, highs, seen = (column.tolist() for column in ranges.bounds(slice(ranges.activations)))
+        spans = {
+            index: (min(lows[index], 0.0), max(highs[index], 0.0))
+            for index, quantizer in enumerate(simulation.plan.quantizers)
+            if seen[index] and quantizer.spec.calibration != "min_max" and quantizer.spec.fixed_range is None
+            if lows[index] < highs[index]
+        }
+        grids = ranges.grids()[0]
+        counts = {index: grids.new_zeros(clipping.BINS, dtype=torch.double) for index in spans}
+        #: The sums of the batches' (-min, max), and their number.
+        typical = {index: grids.new_zeros(3) for index in spans}
+        found: dict[int, Tensor] = {}
+
+        def count(quantizer: int, x: Tensor) -> None:
+            if quantizer in spans:
+                factors = simulation.adjustments.factors.get(quantizer)
+                rows, grid = by_channel(x, factors.axis) if factors else x.reshape(-1, 1, 1), grids[quantizer]
+                scales = factors.values[:, None] if factors else None
+                outermost = torch.stack((rows.amin((0, 2)), rows.amax((0, 2))))[..., None].float()
+                if (ends := extremes(as_observed(outermost, grid, scales))).isfinite().all():
+                    sample = as_observed(_thinned(rows).float(), grid, scales)
+                    counts[quantizer] += clipping.histogram(sample, *spans[quantizer]) * (x.numel() / sample.numel())
+                    found[quantizer] = torch.maximum(found.get(quantizer, ends), ends)
+
+        recurrent = any(site.sweeps for site in simulation.plan.sites)
+        for example in self.sample.examples if spans or self.covariances.sums else ():
+            self.run(example, observing=recurrent, activation=count, call=self.covariances.add)
+            for quantizer in list(found):
+                typical[quantizer] += torch.cat((found.pop(quantizer), grids.new_ones(1)))
+        ranges.discard()
+        over_ranks(counts.values())
+        over_ranks(typical.values())
+        for index, span in spans.items():
+            if counts[index].sum() > 0:
+                ends = clipping.activation_ends(counts[index].cpu(), *span, simulation.plan.quantizers[index].spec)
+                ranges.clip(index, ends.to(grids.device), typical[index][:2] / typical[index][2])
+
+    def find_corrections(self) -> dict[int, Tensor]:
+        adjustments, examples = self.simulation.adjustments, self.sample.examples
+        if not adjustments.correctable:
+            return {}
+        correction, expected = BiasCorrection(self.simulation, len(examples)), []
+        for index, example in enumerate(examples):
+            correction.float_sums.clear()
+            output = self.run(example, call=correction.weigh, output=correction.remember)
+            if sum(map(batch_size, examples[:index])) < _JUDGED_SAMPLES:
+                expected.append(output)
+            self.run(example, quantized=True, output=correction.correct)
+        candidates = list(correction.candidates())
+        errors = self.ranges.state.new_zeros(len(candidates))
+        for index, candidate in enumerate(candidates):
+            adjustments.corrections, noise = candidate, Noise()
+            for example, output in zip(examples, expected, strict=False):
+                noise.add(self.run(example, quantized=True), output)
+            errors[index] = noise.relative
+        over_ranks([errors])
+        return candidates[int(errors.argmin())]
+
+
+def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Callable[..., Any]) -> None:
+    """If it fails, the ranges and the adjustments are what they were."""
+    ranges, adjustments = simulation.ranges, simulation.adjustments
+    if ranges.state.is_mps:
+        raise ConfigError("Calibration sums in float64, which MPS lacks. Move the model to the CPU for it.")
+    before = ranges.state.clone(), adjustments.state.clone()
+    ranges.discard()
+    try:
+        with undisturbed(simulation):
+            calibration = _Calibration(simulation, call)
+            factors = calibration.find_extremes(examples)
+            calibration.clip_weights()
+            calibration.clip_activations()
+            adjustments.set(factors, nudges := calibration.covariances.nudges(), {})
+            adjustments.set(factors, nudges, calibration.find_corrections())
+    except BaseException:
+        ranges.state.copy_(before[0])
+        adjustments.state.copy_(before[1])
+        adjustments.read()
+        raise
+    finally:
+        ranges.discard()
+
+
+def calibrate(model: Model, batches: Iterable[Any]) -> Model:
+    """Fits the ranges, equalizes channels and corrects biases, over all ranks. A batch holds the model's arguments.
+
+    `batches` is read once. The weights, the BN statistics and the float function stay as they are.
+    """
+    network = unwrapped(model)
+    calibrate_on(simulation_of(model), examples_in(batches, network, "calibrate"), network)
+    return model
