@@ -116,7 +116,7 @@ def callback_share(folder: Path, large: bool) -> Rows:
     trainer.fit(_Trained(model, x), DataLoader(TensorDataset(x.repeat(steps, 1, 1, 1)), len(x)))
     medians = {name: numpy.median(times) for name, times in profiler.recorded_durations.items() if len(times) >= steps}
     hooks = sum(time for name, time in medians.items() if "QuantizationAware" in name)
-    update = interleaved_seconds({"": callback.simulation.stepping.commit}, 50)[""]
+    update = interleaved_seconds({"": callback.simulation.range_updates.commit}, 50)[""]
     yield "a step under the callback", medians["run_training_batch"]
     yield "the callback's own part of that", hooks - update
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qat.analysis.comparison import Comparison
-from qat.analysis.fused_ops import float_rules, steps_of
+from qat.analysis.fused_ops import float_rules, fused_ops_of
 from qat.engine.planning.plan import Plan
 
 #: A module's name, or (module, op, index).
@@ -24,17 +24,17 @@ class Unit:
 
 
 def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
-    rules, by_name = float_rules(plan), {step.head.name: step for step in steps_of(plan)}
-    steps = [by_name[name] for name in comparison.ranking]
-    names = {step.head.id: {site.layer.weight or site.name for site in step.layers if site.layer} for step in steps}
+    rules, by_name = float_rules(plan), {op.head.name: op for op in fused_ops_of(plan)}
+    ops = [by_name[name] for name in comparison.ranking]
+    names = {op.head.id: {site.layer.weight or site.name for site in op.layers if site.layer} for op in ops}
     units = []
-    while steps:
-        members, steps = steps[:1], steps[1:]
+    while ops:
+        members, ops = ops[:1], ops[1:]
         for member in members:
             id = member.head.id
-            linked = [s for s in steps if rules[s.head.id] == rules[id] or names[s.head.id] & names[id]]
+            linked = [s for s in ops if rules[s.head.id] == rules[id] or names[s.head.id] & names[id]]
             members += linked
-            steps = [step for step in steps if step not in linked]
+            ops = [op for op in ops if op not in linked]
         units.append(Unit(tuple(dict.fromkeys(rules[m.head.id] for m in members)), sum(m.weights for m in members)))
     return units
 

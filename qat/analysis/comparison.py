@@ -10,21 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.analysis.fused_ops import Step, steps_of, tapping
+from qat.analysis.fused_ops import FusedOp, fused_ops_of, tapping
 from qat.analysis.sensitivity import sensitivities
 from qat.engine.copies import cpu_replica
 from qat.engine.describe import as_table
-from qat.engine.planning.plan import Layer, Site
+from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.ops.weighted import LayerCall
+from qat.engine.planning.plan import Site
 from qat.engine.prepare import unwrapped
-from qat.engine.simulation import weighted
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.handler import LayerOutput, Memory, Quantize, Wrapper
+from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation, simulation_of
-from qat.exporting.candidate import write_candidate
 from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.interface.signature import Record
+from qat.exporting.write import write_candidate
 from qat.numerics.activations import as_observed
 from qat.numerics.grid import SCALE
-from qat.numerics.weights import fake_float16, fake_quantize_weight, weight_steps
+from qat.numerics.weights import entry_scales, fake_float16, fake_quantize_weight
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
@@ -58,38 +60,48 @@ class Comparison(Record):
         return as_table([tuple(COLUMNS.values()), *rows])
 
 
-class _Probing(Run):
+class _Probing(Wrapper):
     """Measures what each rounding does to the very values that it gets."""
 
-    def __init__(self, noises: dict[Any, Noise], simulation: Simulation, observing: bool) -> None:
-        super().__init__(simulation, observing=False)
-        self.noises = noises
+    def __init__(self, noises: dict[Any, Noise], simulation: Simulation) -> None:
+        self.quantizing, self.noises = Quantizing(simulation), noises
+        super().__init__(self.quantizing)
 
-    def _fuses_clamp(self, quantizer: int) -> bool:
-        return False
+    def fuses_relu(self, quantizer: int) -> bool:
+        return False  # What the ReLU cuts off is no error.
 
-    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
-        grid, factors, rounded = self.grids[quantizer], self.factors.get(quantizer), super().quantize(quantizer, x)
-        step = grid[SCALE] * (factors.over(x) if factors else 1)
-        self.noises["activation", quantizer].add(as_observed(rounded, grid, None), as_observed(x, grid, None), step)
+    def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
+        grid, factors = self.quantizing.grids[quantizer], self.quantizing.factors.get(quantizer)
+        rounded = self.inner.activation(quantizer, x)
+        scale = grid[SCALE] * (factors.over(x) if factors else 1)
+        self.noises["activation", quantizer].add(as_observed(rounded, grid, None), as_observed(x, grid, None), scale)
         return rounded
 
-    def resolve(
-        self, site: Site, layer: Layer, weight: Tensor, bias: Any, affine: Any, folds: bool
-    ) -> weighted.Operands:
-        operands = super().resolve(site, layer, weight, bias, affine, folds)
-        weight, scale, noise = operands.weight, operands.scale, self.noises["weight", site.id]
-        if not noise.values and scale is None:
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
+        self._measure_weight(site, call.weight, call.bias, may_fold)
+        return self.inner.layer(site, call, may_fold)
+
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
+        for matrix, weight in matrices_of(self.quantizing.state, site, call):
+            self._measure_weight(matrix, weight, None, False)
+        return self.inner.recurrent(site, call, quantize)
+
+    def _measure_weight(self, site: Site, weight: Tensor, bias: Tensor | None, folds: bool) -> None:
+        noise = self.noises["weight", site.id]
+        if noise.values or site.layer is None:
+            return
+        weight, _, scale, *_ = self.quantizing.operands(site, weight, bias, folds)
+        if scale is None:
             noise.add(fake_float16(weight), weight)
-        elif not noise.values and scale is not None:
-            noise.add(fake_quantize_weight(weight, scale, layer.spec), weight, weight_steps(weight, scale, layer.spec))
-        return operands
+        else:
+            spec = site.layer.spec
+            noise.add(fake_quantize_weight(weight, scale, spec), weight, entry_scales(weight, scale, spec))
 
 
 class _Tapped(nn.Module):
-    def __init__(self, simulation: Simulation, steps: list[Step]) -> None:
+    def __init__(self, simulation: Simulation, ops: list[FusedOp]) -> None:
         super().__init__()
-        self.network, self.tap = simulation.root, functools.partial(tapping, simulation, steps)
+        self.network, self.tap = simulation.root, functools.partial(tapping, simulation, ops)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         with self.tap() as found:
@@ -103,9 +115,9 @@ def _worst(noises: Iterable[Noise]) -> Noise:
 
 def compare_replica(simulation: Simulation, examples: Sequence[Example], in_depth: bool = True) -> Comparison:
     """For the simulation of a `cpu_replica`. Without `in_depth` it leaves out the runtime and the sensitivities."""
-    steps, noises = steps_of(simulation.plan), defaultdict[Any, Noise](Noise)
-    tapped = _Tapped(simulation, steps).eval()
-    grids, outputs = simulation.ranges.grids()[0], {f"site_{step.head.id}": step.tail.output for step in steps}
+    ops, noises = fused_ops_of(simulation.plan), defaultdict[Any, Noise](Noise)
+    tapped = _Tapped(simulation, ops).eval()
+    grids, outputs = simulation.ranges.grids()[0], {f"site_{op.head.id}": op.tail.output for op in ops}
 
     def useful(name: str, x: Tensor | None) -> Tensor | None:
         """What a range leaves out because the next op ignores it is no error."""
@@ -118,23 +130,23 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
         for example in examples:
             with simulation.switched(fake_quant=False):
                 plain = fresh(example)(tapped)
-            with simulation.running_as(functools.partial(_Probing, noises)):
+            with simulation.handled_by(functools.partial(_Probing, noises, simulation)):
                 simulated = fresh(example)(tapped)
             real = example(runtime) if runtime else {}
             for name, result in simulated.items():
                 noises["simulated", name].add(*(useful(name, each) for each in (result, plain.get(name))))
                 noises["runtime", name].add(real.get(name), result)
-        sensitivity = sensitivities(simulation, steps, examples) if in_depth else {}
+        sensitivity = sensitivities(simulation, ops, examples) if in_depth else {}
     rows = []
-    for step in steps:
-        weight = _worst(noises["weight", site.id] for site in step.layers)
-        activation = _worst(noises["activation", quantizer] for quantizer in step.quantizers)
+    for op in ops:
+        weight = _worst(noises["weight", site.id] for site in op.layers)
+        activation = _worst(noises["activation", quantizer] for quantizer in op.quantizers)
         figures = (
-            *(step.head.name, step.head.status, sensitivity.get(step.head.id)),
+            *(op.head.name, op.head.status, sensitivity.get(op.head.id)),
             *(weight.decibels, weight.clipped_share, activation.decibels, activation.clipped_share),
-            *(noises[kind, f"site_{step.head.id}"].decibels for kind in ("simulated", "runtime")),
+            *(noises[kind, f"site_{op.head.id}"].decibels for kind in ("simulated", "runtime")),
         )
-        rows.append(Record(zip(COLUMNS, figures, strict=True), weights=step.weights))
+        rows.append(Record(zip(COLUMNS, figures, strict=True), weights=op.weights))
     ranked = sorted((row for row in rows if row.sensitivity is not None), key=lambda row: -row.sensitivity)
     return Comparison(layers=rows, ranking=[row.site for row in ranked])
 

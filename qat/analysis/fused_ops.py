@@ -1,23 +1,24 @@
-"""The model as a list of steps to compare, and as units that a mapping can leave in float."""
+"""The model as a list of fused ops to compare, and the rules that leave each of them in float."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 from torch import Tensor
 
 from qat.config.names import lineage
 from qat.engine.planning.plan import Plan, Site
+from qat.engine.simulation.handler import Handler, Wrapper
 from qat.engine.simulation.simulation import Simulation
 from qat.support.pytree import tensors_in
 
 
 @dataclass
-class Step:
+class FusedOp:
     """A quantized op with what is fused into it."""
 
     head: Site
@@ -37,16 +38,16 @@ class Step:
         return sum(math.prod(site.layer.shape) for site in self.layers if site.layer)
 
 
-def steps_of(plan: Plan) -> list[Step]:
+def fused_ops_of(plan: Plan) -> list[FusedOp]:
     by_id = {site.id: site for site in plan.sites}
     inner = plan.recurrent_matrices()
-    tails = {site.note.removeprefix("into "): site for site in plan.sites if site.status == "fused"}
-    steps = []
+    tails = {site.fused_into: site for site in plan.sites if site.fused_into is not None}
+    ops = []
     for site in plan.sites:
         if site.status not in ("float", "keeps_range", "fused") and site.id not in inner:
             matrices = [by_id[matrix] for sweep in site.sweeps for matrix in sweep.matrices]
-            steps.append(Step(site, tails.get(site.name, site), [site] if site.layer else matrices))
-    return steps
+            ops.append(FusedOp(site, tails.get(site.id, site), [site] if site.layer else matrices))
+    return ops
 
 
 def float_rules(plan: Plan) -> dict[int, str | tuple[str, str, int]]:
@@ -61,14 +62,20 @@ def float_rules(plan: Plan) -> dict[int, str | tuple[str, str, int]]:
     return rules
 
 
+class _Tap(Wrapper):
+    def __init__(self, heads: dict[int, int], found: dict[int, Tensor], inner: Handler) -> None:
+        super().__init__(inner)
+        self.heads, self.found = heads, found
+
+    def after_site(self, site: Site, result: Any) -> None:
+        if site.id in self.heads and self.heads[site.id] not in self.found:
+            self.found[self.heads[site.id]] = tensors_in(result)[0].clone()
+
+
 @contextmanager
-def tapping(simulation: Simulation, steps: list[Step]) -> Iterator[dict[int, Tensor]]:
-    """Yields the first result of each step, by its head's id, as the model runs."""
-    heads, found = {step.tail.id: step.head.id for step in steps}, {}
-
-    def keep(site: Site, result: Any) -> None:
-        if site.id in heads and heads[site.id] not in found:
-            found[heads[site.id]] = tensors_in(result)[0].clone()
-
-    with mock.patch.object(simulation, "on_site", keep):
+def tapping(simulation: Simulation, ops: list[FusedOp]) -> Iterator[dict[int, Tensor]]:
+    """Yields a dict that gets the first result of each op, by its head's id, as the model runs."""
+    heads = {op.tail.id: op.head.id for op in ops}
+    found: dict[int, Tensor] = {}
+    with simulation.wrapped_by(functools.partial(_Tap, heads, found)):
         yield found

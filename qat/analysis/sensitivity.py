@@ -1,17 +1,18 @@
-"""How much each step alone, quantized in a float model, disturbs the model's outputs."""
+"""How much each op alone, quantized in a float model, disturbs the model's outputs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from qat.analysis.fused_ops import Step
-from qat.engine.ops.op import Arguments
+from qat.analysis.fused_ops import FusedOp
 from qat.engine.ops.recurrent import RecurrentCall
-from qat.engine.planning.plan import Layer, Site
-from qat.engine.simulation.forward import Run
+from qat.engine.ops.weighted import LayerCall
+from qat.engine.planning.plan import Site
+from qat.engine.simulation.handler import LayerOutput, Memory, Quantize, Wrapper
+from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.dynamic_shapes import fresh, resized, runs, sizes
 from qat.support.examples import Example, batch_size
@@ -21,23 +22,25 @@ from qat.tuning.noise import Noise
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_FLOPS = 4, 64, 4e12
 
 
-class _Alone(Run):
-    def __init__(self, step: Step, simulation: Simulation, observing: bool) -> None:
-        super().__init__(simulation, observing=False)
-        self.head, self.quantizers = step.head, set(step.quantizers)
-        self.corrections = {}  # They also make up for the steps before, which are exact here.
+class _Alone(Wrapper):
+    """Quantizes one op, and leaves all others in float."""
 
-    def _fuses_clamp(self, quantizer: int) -> bool:
+    def __init__(self, op: FusedOp, simulation: Simulation) -> None:
+        # Bias corrections also make up for the ops before, which are exact here.
+        super().__init__(Quantizing(simulation, corrections={}))
+        self.head, self.quantizers = op.head, set(op.quantizers)
+
+    def fuses_relu(self, quantizer: int) -> bool:
         return quantizer in self.quantizers
 
-    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
-        return super().quantize(quantizer, x, overwrite) if quantizer in self.quantizers else x
+    def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
+        return self.inner.activation(quantizer, x, memory) if quantizer in self.quantizers else x
 
-    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
-        return super()._layer(site, layer, function, arguments) if site is self.head else arguments.call(function)
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
+        return self.inner.layer(site, call, may_fold) if site is self.head else LayerOutput(call.run_in_float())
 
-    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
-        return super()._recurrent(site if site is self.head else None, call)
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
+        return self.inner.recurrent(site if site is self.head else None, call, quantize)
 
 
 def _affordable(model: nn.Module, examples: Sequence[Example], passes: int) -> list[Example]:
@@ -53,15 +56,15 @@ def _affordable(model: nn.Module, examples: Sequence[Example], passes: int) -> l
     return [smaller if runs(model, smaller := resized(first, leading, samples)) else first]
 
 
-def sensitivities(simulation: Simulation, steps: Sequence[Step], examples: Sequence[Example]) -> dict[int, float]:
-    """The outputs' relative error, by the id of each step that has weights. It costs a forward pass for each."""
-    noises = {step.head.id: Noise() for step in steps if step.layers}
+def sensitivities(simulation: Simulation, ops: Sequence[FusedOp], examples: Sequence[Example]) -> dict[int, float]:
+    """The outputs' relative error, by the id of each op that has weights. It costs a forward pass for each."""
+    noises = {op.head.id: Noise() for op in ops if op.layers}
     with simulation.switched(fake_quant=False):
         examples = _affordable(simulation.root, examples, max(len(noises), 1))
     for example in examples:
         with simulation.switched(fake_quant=False):
             expected = fresh(example)(simulation.root)
-        for step in (step for step in steps if step.layers):
-            with simulation.running_as(functools.partial(_Alone, step)):
-                noises[step.head.id].add(fresh(example)(simulation.root), expected)
+        for op in (op for op in ops if op.layers):
+            with simulation.handled_by(functools.partial(_Alone, op, simulation)):
+                noises[op.head.id].add(fresh(example)(simulation.root), expected)
     return {id: noise.relative for id, noise in noises.items()}

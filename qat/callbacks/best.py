@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.load import _load_distributed_checkpoint
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from qat.callbacks.internals import trainer as internals
 from qat.engine import checkpoints
 from qat.support.errors import ExportError
 
@@ -45,7 +45,7 @@ def read_best(path: str, is_own: bool) -> dict[str, Any]:
                 f"The best checkpoint, {path}, is a folder of shards from an earlier run, and reading those can run "
                 "code. Use ModelParallelStrategy(save_distributed_checkpoint=False)."
             )
-        return _load_distributed_checkpoint(Path(path))
+        return internals.read_sharded_checkpoint(Path(path))
     if not is_own:
         return checkpoints.read_checkpoint(path)
     checkpoints.require_intact(path)

@@ -11,7 +11,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from qat.callbacks.data.batches import more_batches
-from qat.callbacks.data.dry_runs import DryRuns, largest_over_ranks, on_device, replay
+from qat.callbacks.data.dry_runs import TRIES_PER_BATCH, DryRuns, largest_over_ranks, replay
+from qat.callbacks.internals import trainer as internals
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation.simulation import Simulation
 from qat.support.examples import Example
@@ -49,7 +50,9 @@ class StepSample:
         if "dataloader_iter" in inspect.signature(self.step).parameters:
             self.dry_runs.failure = "it fetches its own batches"
             return
-        others = (on_device(self.trainer, batch) for batch in more_batches(self.trainer))
+        # A stream that gives only None must not be read for ever.
+        batches = itertools.islice(more_batches(self.trainer), TRIES_PER_BATCH * count)
+        others = (internals.batch_for_step(self.trainer, batch) for batch in batches if batch is not None)
         yield from self.dry_runs.examples(itertools.chain([self.batch], others), count)
 
 

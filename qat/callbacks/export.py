@@ -14,17 +14,18 @@ from qat.analysis.export_with_reports import Explained, Reporting, export_explai
 from qat.analysis.history import History, phase_name
 from qat.callbacks import wandb
 from qat.callbacks.best import Provenance, read_best, selector_of
-from qat.callbacks.data import loaders
 from qat.callbacks.internals import strategies
+from qat.callbacks.internals import trainer as internals
 from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
 from qat.callbacks.validation import MAX_SAMPLES, Validation, require_sample_limit
+from qat.config.limits import Limits
 from qat.engine import checkpoints, stored_state
 from qat.engine.copies import cpu_replica, device_replica, switch_to_int8, weightless_replica
 from qat.engine.simulation.simulation import simulation_of, simulations_in
 from qat.exporting.formats import format_of
 from qat.exporting.pipeline import Export, FailedCheck, rehearse
-from qat.exporting.report import Limits, Report
+from qat.exporting.report import Report
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, ReportNote, printable
 from qat.support.examples import Example
@@ -101,7 +102,7 @@ class Int8Export(Callback):
         _ranks(trainer).on_first(prove_possible)
 
     def _epochs_done(self, trainer: Trainer) -> float:
-        return trainer.current_epoch + min(loaders.batches_done(trainer) / trainer.num_training_batches, 1)
+        return trainer.current_epoch + min(internals.batches_done(trainer) / trainer.num_training_batches, 1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._simulation = simulation_of(pl_module)
@@ -128,7 +129,7 @@ class Int8Export(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A checkpoint may follow a training metric, which the check has no value for."""
-        self._validated |= trainer._logger_connector.metrics["callback"].keys()
+        self._validated |= internals.current_metric_names(trainer)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             Limits(**self.limits).require_monitor(self._validated)
 
@@ -152,8 +153,7 @@ class Int8Export(Callback):
 
         limits, task = dict(self.limits), None
         if trainer.enable_validation:
-            source = trainer.fit_loop.epoch_loop.val_loop._data_source
-            validation = Validation(type(source).dataloader(source), trainer.datamodule, trainer)  # type: ignore[attr-defined]
+            validation = Validation(internals.validation_loaders(trainer), trainer.datamodule, trainer)  # type: ignore[attr-defined]
             on_cpu = trainer.strategy.root_device.type == "cpu"
             task = validation.task(self.max_samples, None if on_cpu else functools.partial(self._twin, pl_module))
             if selector and selector.monitor in self._validated and "monitor" not in limits:

@@ -1,7 +1,6 @@
 """Callbacks for runs that get killed: they carry on exactly, and a save never costs the last checkpoint."""
 
 import functools
-import signal
 import threading
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_warn
 
 from qat.callbacks.data import loaders
+from qat.callbacks.internals import trainer as internals
 from qat.support.errors import CheckpointError, ConfigError, first_line
 from qat.support.files import replacing
 
@@ -63,20 +63,15 @@ class Resumable(Callback):
             self._forget()
         if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
             trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-        rebuilds = [(trainer.fit_loop._data_source, self._for_training)]
+        internals.rebuild_training_loaders(trainer, functools.partial(self._for_training, trainer))
         if trainer.world_size > 1:
-            loops = (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop)
-            rebuilds += [(loop._data_source, self._for_evaluation) for loop in loops]
-        for source, rebuild in rebuilds:
-            vars(source)["dataloader"] = functools.partial(rebuild, trainer, source)
+            internals.rebuild_evaluation_loaders(trainer, functools.partial(self._for_evaluation, trainer))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning's handler starts a broadcast, which can pair up with whatever collective the others are in.
         if trainer.world_size > 1 and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, lambda *_: setattr(trainer._signal_connector, "received_sigterm", True))
+            internals.only_note_sigterm(trainer)
 
-    def _for_training(self, trainer: Trainer, source: Any) -> Any:
-        loader = type(source).dataloader(source)
+    def _for_training(self, trainer: Trainer, loader: Any) -> Any:
         if not loaders.is_plain(loader):
             if not hasattr(loader, "state_dict"):
                 rank_zero_warn(
@@ -88,7 +83,7 @@ class Resumable(Callback):
         global_batch = self._global_batch(loader.batch_sampler.batch_size, loaders.order_of(loader, sharding).stride)
 
         def position() -> tuple[int, int]:
-            return trainer.current_epoch, loaders.batches_done(trainer)
+            return trainer.current_epoch, internals.batches_done(trainer)
 
         return loaders.for_training(loader, sharding, global_batch, self.seed, position)
 
@@ -107,9 +102,9 @@ class Resumable(Callback):
         self.batch_size, self._resuming = batch_size, False
         return self.global_batch
 
-    def _for_evaluation(self, trainer: Trainer, source: Any) -> Any:
+    def _for_evaluation(self, trainer: Trainer, data: Any) -> Any:
         rebuild = functools.partial(loaders.for_evaluation, sharding=loaders.Sharding.of(trainer))
-        return loaders.each_plain(type(source).dataloader(source), rebuild)
+        return loaders.each_plain(data, rebuild)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self.in_mid_epoch = not trainer.is_last_batch and batch_idx + 1 < trainer.num_training_batches

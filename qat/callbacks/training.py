@@ -9,9 +9,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from qat.callbacks.data import loaders
-from qat.callbacks.data.batches import LookAhead
 from qat.callbacks.internals import other_callbacks, strategies
+from qat.callbacks.internals import trainer as internals
+from qat.callbacks.internals.look_ahead import LookAhead
 from qat.callbacks.network import choose_network, network_examples, once_built
 from qat.callbacks.training_aids import Tuner
 from qat.config.mapping import as_mapping
@@ -102,7 +102,7 @@ class QuantizationAwareTraining(Callback):
         if trainer.state.fn == "fit":
             strategies.require_same_plan_for_spawn(trainer, prepared.get(self.network), self.simulation)
         if not prepared:
-            self.simulation.phases = dict.fromkeys(self.simulation.phases, FLOAT)
+            self.simulation.load_phases(dict.fromkeys(self.simulation.phases, FLOAT))
         hide_ranges_from_ddp(pl_module, self.network)
         vars(pl_module)["on_save_checkpoint"] = functools.partial(_save_apart, pl_module, self.network)
         other_callbacks.align_weight_averaging(trainer, pl_module)
@@ -124,7 +124,7 @@ class QuantizationAwareTraining(Callback):
             events = [*standard_events(length, **self.epochs, fill_in=not own_start), *events]
         self.schedule = Schedule(events, length, self.calibration_steps)
         self.schedule.check(dict(self.simulation.root.named_modules()), self.simulation.quantized_modules)
-        self.simulation.stepping.manual = self.simulation.scheduled = True
+        self.simulation.set_scheduled(True)
         self._step_before = trainer.global_step
         self._scopes = sorted({"", *(event.scope for event in events)}, key=len)
         self._applied: list[Phase] = []
@@ -137,12 +137,12 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._applied = []  # So that each epoch logs its phase.
-        self._apply_phase(trainer, loaders.batches_done(trainer))
+        self._apply_phase(trainer, internals.batches_done(trainer))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._apply_phase(trainer, batch_idx)
         # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
-        self.simulation.observes_in_eval = True
+        self.simulation.observe_in_eval(True)
         quantized = any(phase.fake_quant for phase in self._applied)
         starts, self._was_quantized = quantized and not self._was_quantized, quantized
         following = self._position(trainer, batch_idx + trainer.accumulate_grad_batches, trainer.global_step + 1)
@@ -187,11 +187,11 @@ class QuantizationAwareTraining(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # Lightning calls this for a batch of None too, which it skips without on_train_batch_start.
-        self.simulation.observes_in_eval = False
+        self.simulation.observe_in_eval(False)
         stepped = trainer.global_step != self._step_before or other_callbacks.refits_statistics(trainer)
         self._step_before = trainer.global_step
         if stepped and any(phase.observe for phase in self._applied):
-            self.simulation.stepping.commit(widen=self._calibrating)
+            self.simulation.range_updates.commit(widen=self._calibrating)
         if stepped:
             self._tuner.after_update()
         self._tuner.end_step()
@@ -212,7 +212,7 @@ class QuantizationAwareTraining(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._tuner.end_step()
-        self.simulation.stepping.manual = self.simulation.observes_in_eval = self.simulation.scheduled = False
+        self.simulation.set_scheduled(False)
         other_callbacks.pause_model_selection(trainer, False)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -14,7 +14,6 @@ from qat.callbacks.internals import strategies
 from qat.config.qconfig import FEW_BITS
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation import learned_ranges
-from qat.engine.simulation.range_updates import stepped_by
 from qat.engine.simulation.simulation import Simulation
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
@@ -53,7 +52,7 @@ class Tuner:
         if self.share and not module.automatic_optimization:
             raise ConfigError("distill needs automatic optimization. Add qat.Teacher(model).loss to your own loss.")
         if (steps := simulation.range_steps) is not None:
-            for optimizer in [each for each in trainer.optimizers if stepped_by(each, [simulation.stepping])][:1]:
+            for optimizer in [each for each in trainer.optimizers if simulation.range_updates.is_trained_by(each)][:1]:
                 learned_ranges.join(optimizer, steps)
 
     @property

@@ -17,7 +17,8 @@ from torch import nn
 from torchmetrics import Metric
 
 from qat.callbacks.data import loaders
-from qat.callbacks.internals.scoring_trainer import Bar, LendingOptimizers, ScratchLogger, Tally, strategy_like
+from qat.callbacks.internals import trainer as internals
+from qat.callbacks.scoring_trainer import Bar, LendingOptimizers, ScratchLogger, Tally, strategy_like
 from qat.exporting.check.task import Task, float_and_simulated
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, QatError, first_line
@@ -63,7 +64,7 @@ class Validation:
         for metric in module.modules():
             if isinstance(metric, Metric):
                 metric.reset()
-        module._metric_attributes = None  # Lightning keeps them by id, and this module may be a copy.
+        internals.forget_metric_objects(module)
         shows = sys.stdout.isatty() and self.ranks.rank == 0
         shows = shows and (self.like is None or self.like.progress_bar_callback is not None)
         progress, tally = Progress(console=Console(), transient=True), Tally()

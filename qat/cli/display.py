@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qat.analysis.comparison import COLUMNS, Comparison, shown
+from qat.exporting.pipeline import FailedCheck
 from qat.exporting.report import VARIANTS, Report
 from qat.support.errors import printable
 
@@ -83,3 +84,10 @@ def show_report(report: Report, path: Path | None = None) -> None:
         print(f"Note: {printable(note)}")
     if path is not None:
         print(f"Wrote and checked {path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}")
+
+
+def show_verdict(report: Report, path: Path | None = None) -> None:
+    """Shows the report, and then raises if the check failed."""
+    show_report(report, None if report.failures else path)
+    if report.failures:
+        raise FailedCheck(report)

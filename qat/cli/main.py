@@ -2,32 +2,9 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import resources
 
-from qat.support.errors import QatError, printable
-
-COMMANDS = {
-    "train": ("train with QAT, then export and check the int8 model", "qat train recipe=digits trainer.devices=2"),
-    "convert": (
-        "export and check the int8 model of a checkpoint",
-        "qat convert checkpoint=last.ckpt output=model.onnx",
-    ),
-    "evaluate": ("score a checkpoint in float, simulated and int8", "qat evaluate run_dir=runs/a"),
-    "analyze": ("rank the layers by the accuracy that they lose", "qat analyze run_dir=runs/a budget=0.005"),
-    "plan": ("show how each op would be quantized, and why", "qat plan qconfig.modules.head=float"),
-}
-
-
-def builtin_choices() -> dict[str, list[str]]:
-    folders = {entry.name: entry for entry in resources.files("qat.conf").iterdir() if entry.is_dir()}
-    folders = {"recipe": resources.files("qat.recipes"), **dict(sorted(folders.items()))}
-    names = {
-        group: sorted(f.name[:-5] for f in folder.iterdir() if f.name.endswith(".yaml"))
-        for group, folder in folders.items()
-    }
-    return {group: options for group, options in names.items() if options}
+from qat.cli.config.choices import COMMANDS, builtin_choices
+from qat.cli.process import reporting_errors
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -54,23 +31,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     return parser, commands
 
 
-@contextmanager
-def reporting_errors() -> Iterator[None]:
-    """Our errors name their cause, so they end the command without a traceback."""
-    try:
-        yield
-    except QatError as error:
-        sys.exit(f"error: {printable(str(error))}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-
-
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     parser, commands = _parsers()
     command = parser.parse_args(argv[:1]).command
     arguments = commands[command].parse_intermixed_args(argv[1:])
     with reporting_errors():
-        from qat.cli.config.compose import run_with_hydra
+        from qat.cli.commands.dispatch import run_command
+        from qat.cli.config.compose import Request, run_with_hydra
 
-        run_with_hydra(command, arguments.overrides, arguments.config_dir, arguments.multirun, bool(arguments.cfg))
+        request = Request(command, arguments.overrides, arguments.config_dir, arguments.multirun, bool(arguments.cfg))
+        run_with_hydra(request, run_command)

@@ -72,7 +72,7 @@ class Weights:
     """The symmetric grid of a layer's weight. `current` measures the weight anew in each forward pass."""
 
     observer: WeightObserver = "current"
-    momentum: float = 0.1
+    momentum: float = Activations.momentum
     bits: int = 8
     per_channel: bool = True
     #: The exact integer range, in place of `bits` and of the target's cap.
@@ -152,19 +152,19 @@ class QConfig:
     def static(
         cls,
         *,
-        activation_bits: int = 8,
+        activation_bits: int = Activations.bits,
         observer: ActivationObserver | None = None,
-        momentum: float = 0.1,
-        symmetric: bool = False,
+        momentum: float = Activations.momentum,
+        symmetric: bool = Activations.symmetric,
         fixed_range: tuple[float, float] | None = None,
         calibration: Calibration | None = None,
-        equalize: bool = True,
-        weight_bits: int = 8,
-        per_channel: bool = True,
+        equalize: bool = Activations.equalize,
+        weight_bits: int = Weights.bits,
+        per_channel: bool = Weights.per_channel,
         group_size: int | None = None,
         weight_observer: WeightObserver | None = None,
-        correct_bias: bool = True,
-        tune_rounding: bool = True,
+        correct_bias: bool = Weights.correct_bias,
+        tune_rounding: bool = Weights.tune_rounding,
         split_gates: bool = False,
         **parts: "QConfig | None",
     ) -> "QConfig":
@@ -194,12 +194,12 @@ class QConfig:
     def dynamic(
         cls,
         *,
-        weight_bits: int = 8,
-        per_channel: bool = True,
+        weight_bits: int = Weights.bits,
+        per_channel: bool = Weights.per_channel,
         group_size: int | None = None,
         weight_observer: WeightObserver | None = None,
-        correct_bias: bool = True,
-        tune_rounding: bool = True,
+        correct_bias: bool = Weights.correct_bias,
+        tune_rounding: bool = Weights.tune_rounding,
         split_gates: bool = False,
     ) -> "QConfig":
         """Integer weights; a linear layer takes its input's range from each batch, at run time too."""

@@ -4,7 +4,6 @@ import argparse
 import os
 import pickle
 import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ from qat.engine.ops.table import op_names
 from qat.engine.prepare import attach
 from qat.engine.simulation.simulation import simulations_in
 from qat.support.errors import CheckpointError, first_line
+from qat.support.torch_private import module_versions, with_module_versions
 
 #: Where a Lightning checkpoint keeps the simulation, so that its `state_dict` fits the unprepared module.
 KEY = "qat"
@@ -78,19 +78,15 @@ def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[s
 def _under(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
     """The entries of one submodule, with the versions that its modules were saved in."""
     prefix = f"{module}." if module else ""
-    entries: Any = OrderedDict(
-        (str(k).removeprefix(prefix), v) for k, v in weights.items() if str(k).startswith(prefix)
-    )
-    versions = getattr(weights, "_metadata", {}).items()
-    entries._metadata = {name[len(prefix) :]: each for name, each in versions if covers(module, name)}
-    return entries
+    entries = {str(key).removeprefix(prefix): value for key, value in weights.items() if str(key).startswith(prefix)}
+    versions = {name[len(prefix) :]: each for name, each in module_versions(weights).items() if covers(module, name)}
+    return with_module_versions(entries, versions)
 
 
 def load_into(model: nn.Module, weights: Mapping[str, Tensor], strict: bool = True) -> None:
-    """`load_state_dict`. Some modules refuse weights with no version, so those count as being of today's."""
-    entries: Any = _under(weights, "")
-    entries._metadata = {**getattr(model.state_dict(), "_metadata", {}), **entries._metadata}
-    model.load_state_dict(entries, strict=strict)
+    """`load_state_dict`. Weights that were saved without their modules' versions count as being of today's."""
+    versions = {**module_versions(model.state_dict()), **module_versions(weights)}
+    model.load_state_dict(with_module_versions(weights, versions), strict=strict)
 
 
 def _own_weights(model: nn.Module) -> dict[str, Tensor]:

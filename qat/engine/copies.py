@@ -10,9 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from qat.engine.intercept.scope import Scope, is_compile_shell
+from qat.engine.intercept.scope import Scope
 from qat.engine.simulation.simulation import simulation_of
 from qat.support.errors import ExportError, first_line
+from qat.support.torch_private import (
+    compiled_inside,
+    forward_hooks,
+    forward_pre_hooks,
+    is_compiled_function,
+    undo_module_compile,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 #: Gives the copy of a tensor's values.
@@ -64,13 +71,13 @@ def _shortcuts(model: nn.Module, place: Place) -> dict[int, Any]:
 
 def _uncompile(module: nn.Module) -> None:
     """A compiled method is a closure over the original module, so a copy must do without it."""
-    vars(module).pop("_compiled_call_impl", None)
-    if is_compile_shell(module):
-        vars(module)["forward"] = module.get_submodule("_orig_mod")
+    undo_module_compile(module)
+    if (inner := compiled_inside(module)) is not None:
+        vars(module)["forward"] = inner
     for name, value in list(vars(module).items()):
-        if isinstance(value, Scope) and hasattr(value.replaced, "_torchdynamo_orig_callable"):
+        if isinstance(value, Scope) and is_compiled_function(value.replaced):
             value.replaced = None
-        elif hasattr(type(module), name) and hasattr(value, "_torchdynamo_orig_callable"):
+        elif hasattr(type(module), name) and is_compiled_function(value):
             del vars(module)[name]
 
 
@@ -92,14 +99,14 @@ def _rebound(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
 
 def _rebind_closures(module: nn.Module, copies: dict[int, Any]) -> None:
     """deepcopy leaves a lambda or a hook pointing at the original module, whose tensors would become constants."""
-    for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+    for holder in (vars(module), forward_hooks(module), forward_pre_hooks(module)):
         for key, value in list(holder.items()):
             if isinstance(value, FunctionType):
                 holder[key] = _rebound(value, copies)  # type: ignore[index]
 
 
 def _copy(model: Model, place: Place) -> Model:
-    simulation_of(model).stepping.settle()
+    simulation_of(model).range_updates.settle()
     try:
         with torch.inference_mode(False):
             copies = _shortcuts(model, place)
@@ -135,7 +142,6 @@ def weightless_replica(model: Model) -> Model:
 
 
 def switch_to_int8(replica: nn.Module) -> None:
+    """Makes a copy compute what the exported file will: eval mode, fake-quant on, and nothing that moves."""
     replica.eval()
-    simulation = simulation_of(replica)
-    simulation.stepping.manual, simulation.observes_in_eval, simulation.scheduled = True, False, False
-    simulation.phases = {name: phase.updated(False, True, True) for name, phase in simulation.phases.items()}
+    simulation_of(replica).freeze()

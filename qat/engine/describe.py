@@ -20,7 +20,7 @@ def _weight(site: Site) -> str:
 
 def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
     """One row per site, in the order of `COLUMNS`."""
-    simulation.stepping.settle()
+    simulation.range_updates.settle()
     low, high, seen = (column.tolist() for column in simulation.ranges.bounds(slice(None)))
     skipped = simulation.skipped_updates()
 

@@ -10,13 +10,14 @@ from qat.config.mapping import QConfigMapping, as_mapping
 from qat.config.names import covers, require_module
 from qat.config.targets import target_named
 from qat.engine import stored_state
-from qat.engine.intercept.scope import Scope, is_compile_shell
+from qat.engine.intercept.scope import Scope
 from qat.engine.planning.plan import Plan
-from qat.engine.planning.planner import Planner
+from qat.engine.planning.planner import make_plan
 from qat.engine.simulation.simulation import Simulation, modules_under, simulation_of, simulations_in
 from qat.engine.tracing.tracer import trace
 from qat.support.errors import ConfigError
 from qat.support.examples import as_examples
+from qat.support.torch_private import compiled_inside
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,8 +27,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.parallel.DistributedDataParallel | torch.optim.swa_utils.AveragedModel):
             model = model.module
-        elif is_compile_shell(model):
-            model = model.get_submodule("_orig_mod")
+        elif (inner := compiled_inside(model)) is not None:
+            model = inner
         else:
             return model
 
@@ -106,7 +107,7 @@ def prepare(
         graph = trace(root, chosen, examples)
         if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
             raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
-        plan = Planner(graph, chosen, mapping, target).plan(tuple(modules))
+        plan = make_plan(graph, chosen, mapping, target, tuple(modules))
     finally:
         if plan is not None:
             simulation = attach(root, plan)

@@ -14,8 +14,9 @@ from qat.engine.planning.plan import Plan
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
 from qat.support.errors import CheckpointError, first_line
+from qat.support.torch_private import before_loading
 
-#: Version 2 added the plan's `caching`, which is empty in a plan of version 1.
+#: Version 2 added the plan's `caching` and each site's `fused_into`.
 FORMAT_VERSION = 2
 PREFIX = "_qat."
 _SWITCHES = ("observe", "fake_quant", "freeze_bn")
@@ -33,13 +34,20 @@ def phases_tensor(simulation: Simulation) -> Tensor:
 
 def save(simulation: Simulation) -> dict[str, Tensor]:
     """Tensors only, so that whatever stores or averages a state dict can take them."""
-    simulation.stepping.settle()
+    simulation.range_updates.settle()
     return {
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
         "ranges": simulation.ranges.state.detach(),
         "adjustments": simulation.adjustments.state.detach(),
         "phases": phases_tensor(simulation),
     }
+
+
+def _migrate_from_version_1(plan: dict[str, Any]) -> None:
+    """It named the site that an op is fused into only in the note for `describe`."""
+    ids = {f"into {site['name']}": site["id"] for site in plan["sites"]}
+    for site in plan["sites"]:
+        site["fused_into"] = ids[site["note"]] if site["status"] == "fused" else None
 
 
 def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
@@ -53,6 +61,8 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
                 f"The checkpoint has format version {version}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade lightning-qat."
             )
+        if version == 1:
+            _migrate_from_version_1(document)
         return TypeAdapter(Plan).validate_python(document)
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
@@ -76,7 +86,7 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
     simulation.adjustments.read()
     simulation.ranges.discard()
     phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())
-    simulation.phases = dict(zip(simulation.phases, phases, strict=True))
+    simulation.load_phases(dict(zip(simulation.phases, phases, strict=True)))
 
 
 def take(state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor]:
@@ -100,8 +110,5 @@ def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: s
 
 def keep_in_state_dict(simulation: Simulation) -> None:
     root = simulation.root
-    simulation.hooks += [
-        root.register_state_dict_post_hook(_add_to_state_dict),
-        # Without `with_module`, whose weak reference a deep copy would leave on the original.
-        root._register_load_state_dict_pre_hook(functools.partial(_load_from_state_dict, root)),
-    ]
+    simulation.remove_on_detach(root.register_state_dict_post_hook(_add_to_state_dict))
+    simulation.remove_on_detach(before_loading(root, _load_from_state_dict))

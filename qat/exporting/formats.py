@@ -1,75 +1,95 @@
-"""The file formats and their runtimes. Each is imported only when it is used."""
+"""The file formats, and opening a file in one of its runtimes. Writers and runtimes are imported only when used."""
 
 import importlib.util
 import os
 import pkgutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from qat.exporting.interface.loaded_model import ExportedModel
+from qat.config.runtimes import RUNTIMES
+from qat.exporting.interface.loaded_model import LoadedModel
 from qat.support.errors import ConfigError, ExportError, require_one_of
 
-#: Each runtime's class, and the package that it needs, which is also the name of our extra.
-RUNTIMES = {
-    "onnxruntime": ("qat.exporting.onnx.runtimes:OnnxRuntimeModel", "onnxruntime"),
-    "openvino": ("qat.exporting.onnx.runtimes:OpenVinoModel", "openvino"),
-    "inductor": ("qat.exporting.pt2.runtimes:InductorModel", "torchao"),
-    "torch": ("qat.exporting.pt2.runtimes:TorchModel", "torch"),
-}
 NO_KERNELS = "Plain torch computes a .pt2 file in float. The inductor runtime, with torchao, has int8 kernels."
 
 
+class Writer(Protocol):
+    """Writes one captured network in one format."""
+
+    def write(self, path: Path) -> None:
+        """The int8 file."""
+
+    def write_float(self, path: Path) -> None:
+        """The same graph with float weights, to compare size and speed with. It may put other files beside it."""
+
+
 def _installed(runtime: str) -> bool:
-    return importlib.util.find_spec(RUNTIMES[runtime][1]) is not None
+    return importlib.util.find_spec(RUNTIMES[runtime].package) is not None
 
 
 @dataclass(frozen=True)
 class Format:
+    """A kind of file. Its runtimes are the rows of `RUNTIMES` that have its suffix."""
+
     suffix: str
-    #: The first that is installed is the default.
-    runtimes: tuple[str, ...]
-    #: The one that is always installed, and takes any size of input at no cost.
+    #: `module:function` that makes a `Writer` from a `Captured` network and its simulation.
+    writer: str
+    #: The runtime that is always installed, and takes any size of input at no cost.
     reference: str
 
     @property
-    def writer(self) -> Callable[..., Any]:
-        return pkgutil.resolve_name(f"qat.exporting{self.suffix}.writer:Writer")
+    def runtimes(self) -> list[str]:
+        return [name for name, runtime in RUNTIMES.items() if runtime.suffix == self.suffix]
+
+    def make_writer(self, captured: Any, simulation: Any) -> Writer:
+        return pkgutil.resolve_name(self.writer)(captured, simulation)
 
     def chosen(self, runtimes: Sequence[str] | None) -> list[str]:
         """Those that were asked for, or else the installed ones that have int8 kernels."""
         for name in runtimes or ():
             require_one_of(f"For a {self.suffix} file, runtime", name, self.runtimes)
             if not _installed(name):
-                package = RUNTIMES[name][1]
+                package = RUNTIMES[name].package
                 raise ExportError(f"{name} needs the `{package}` extra. Install it with: pip install {package}")
-        with_kernels = [name for name in self.runtimes if name != "torch" and _installed(name)]
+        with_kernels = [name for name in self.runtimes if RUNTIMES[name].kernels and _installed(name)]
         return list(dict.fromkeys(runtimes or with_kernels or [self.reference]))
 
 
-ONNX = Format(".onnx", ("onnxruntime", "openvino"), "onnxruntime")
-PT2 = Format(".pt2", ("inductor", "torch"), "torch")
-FORMATS = (ONNX, PT2)
+FORMATS = (
+    Format(".onnx", "qat.exporting.onnx.writer:make_writer", reference="onnxruntime"),
+    Format(".pt2", "qat.exporting.pt2.writer:make_writer", reference="torch"),
+)
 
 
 def format_of(path: str | os.PathLike[str]) -> Format:
     for each in FORMATS:
         if Path(path).suffix.lower() == each.suffix:
             return each
-    raise ConfigError(f"{path} does not end in .onnx or .pt2. The suffix picks the format.")
+    suffixes = " or ".join(each.suffix for each in FORMATS)
+    raise ConfigError(f"{path} does not end in {suffixes}. The suffix picks the format.")
 
 
-def open_in(runtime: str, path: Path) -> ExportedModel:
-    return pkgutil.resolve_name(RUNTIMES[runtime][0])(path)
+def open_in(runtime: str, path: Path) -> LoadedModel:
+    return pkgutil.resolve_name(RUNTIMES[runtime].loader)(path)
 
 
-def load(path: str | os.PathLike[str], runtime: str | None = None) -> ExportedModel:
-    """Opens an exported file. The result takes and returns tensors as the model did."""
+def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedModel:
+    """Opens an exported file. The result takes and returns tensors as the model did.
+
+    Args:
+        path: A file that `qat.export`, `Int8Export` or the `qat` command wrote.
+        runtime: `onnxruntime` or `openvino` for `.onnx`, and `inductor` or `torch` for `.pt2`.
+            The default is the first of them that is installed.
+
+    Example:
+        >>> logits = qat.load("model.onnx")(images)
+    """
     if not Path(path).is_file():
         raise ExportError(f"There is no file at {path}.")
     name = format_of(path).chosen(None if runtime is None else [runtime])[0]
-    if name == "torch" and runtime is None:
+    if RUNTIMES[name].kernels is None and runtime is None:
         warnings.warn(NO_KERNELS, stacklevel=2)
     return open_in(name, Path(path))

@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from qat.config.limits import Limits
 from qat.engine.copies import cpu_replica
 from qat.engine.prepare import unwrapped
 from qat.engine.simulation.simulation import Simulation, simulation_of
-from qat.exporting.candidate import Candidate, write_candidate
 from qat.exporting.check.evaluate_on_file import Serving
-from qat.exporting.check.open_file import OpenFile
 from qat.exporting.check.task import Evaluate, Task, float_and_simulated
 from qat.exporting.check.verification import Verification
 from qat.exporting.destination import Destination, writing
 from qat.exporting.formats import format_of
-from qat.exporting.report import Limits, Report
+from qat.exporting.open_file import OpenFile
+from qat.exporting.report import Report
+from qat.exporting.write import Candidate, write_candidate
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ExportError
 from qat.support.examples import Example, as_examples

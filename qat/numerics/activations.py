@@ -9,6 +9,7 @@ from qat.numerics.fast import masks
 from qat.numerics.fast.compiled import Kernel, flat, in_memory_order, shaped
 from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
 from qat.numerics.straight_through import straight_through
+from qat.support.torch_private import is_view
 
 
 class Factors(NamedTuple):
@@ -148,7 +149,7 @@ def fake_quantize(
     if in_memory_order(x) is None:
         x = x.contiguous()
     viewed, per_channel = _by_channel(x, factors)
-    if overwrite and ends is None and not x._is_view():
+    if overwrite and ends is None and not is_view(x):
         mask, found = _round_in_place(viewed, grid, per_channel)
         return _StraightThrough.apply(x, flat(mask), []), found
     values, mask, found = _round(viewed, grid, per_channel)

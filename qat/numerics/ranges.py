@@ -52,6 +52,7 @@ class Ranges:
         self.state = torch.zeros(self.starts[-1], 6, dtype=torch.float32)
         #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf stands for nothing.
         self.pending = torch.full((self.starts[-1], 3), -math.inf, dtype=torch.float32)
+        self.has_collected = False
         for row, entry in enumerate(entries):
             if isinstance(entry.spec, Activations) and entry.spec.fixed_range is not None:
                 low, high = entry.spec.fixed_range
@@ -94,6 +95,7 @@ class Ranges:
         broken = ~(batch < math.inf).all(dim=1, keepdim=True)
         batch = torch.cat((torch.where(broken, -math.inf, batch), broken.float()), dim=1)
         self.pending.copy_(torch.maximum(self.pending, batch))
+        self.has_collected = True
 
     @torch.no_grad()
     def commit(self, *, widen: bool = False, restart: bool = False, moves: Tensor | None = None) -> None:
@@ -147,3 +149,4 @@ class Ranges:
 
     def discard(self) -> None:
         self.pending.fill_(-math.inf)
+        self.has_collected = False

@@ -63,18 +63,24 @@ def group_multiples(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
     return (peaks / (scale[:, None] * spec.integer_range[1]) - 1e-3).ceil().clamp(1, spec.multiples)
 
 
-def weight_steps(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
-    """The distance between neighbouring values of each entry, shaped to broadcast over `weight`."""
+def per_group(values: Tensor, weight: Tensor, spec: Weights) -> Tensor:
+    """One value per output channel and group of inputs, shaped to broadcast over `weight`."""
+    assert spec.group_size is not None
+    per_input_channel = values.repeat_interleave(spec.group_size, dim=1)[:, : weight.shape[1]]
+    return per_input_channel.reshape(*weight.shape[:2], *[1] * (weight.dim() - 2))
+
+
+def entry_scales(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
+    """The scale of each entry of the weight, shaped to broadcast over it."""
     if spec.group_size is None:
         return per_row(scale, weight)
-    multiples = group_multiples(weight, scale, spec).repeat_interleave(spec.group_size, dim=1)[:, : weight.shape[1]]
-    return (multiples * scale[:, None]).view(*weight.shape[:2], *[1] * (weight.dim() - 2))
+    return per_group(group_multiples(weight, scale, spec) * scale[:, None], weight, spec)
 
 
 def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights, ends: Tensor | None = None) -> Tensor:
     """`ends` gets the gradient of learned scales (LSQ), by their logarithms."""
     if spec.group_size is not None or spec.observer == "learned" or torch.compiler.is_compiling():
-        steps, exact = weight_steps(weight, scale, spec), weight.detach().float()
+        steps, exact = entry_scales(weight, scale, spec), weight.detach().float()
         values = to_integers(exact, steps, *spec.integer_range) * steps
         if spec.observer == "learned":
             weight = weight * ((values - exact).abs() <= steps * 0.501)  # A clipped weight passes no gradient.

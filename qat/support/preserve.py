@@ -12,6 +12,8 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from qat.support.torch_private import own_buffers, own_children, own_parameters, version_of
+
 #: A snapshot looks into a module's attributes, into the containers and objects among them, and one level further.
 _DEPTH = 3
 #: Anything larger is a data set, and not something that a call writes to.
@@ -49,7 +51,7 @@ def keeping_random_state(model: nn.Module | None = None) -> Iterator[None]:
 
 def _layers(module: nn.Module) -> set[str]:
     """The names of the module's children and of its parameters that have a shape."""
-    members: Any = (*module._modules.items(), *module._parameters.items(), *module._buffers.items())
+    members: Any = (*own_children(module).items(), *own_parameters(module).items(), *own_buffers(module).items())
     lazy = {f"lazy {name}" for name, member in members if nn.parameter.is_lazy(member)}
     return lazy | {name for name, member in members if isinstance(member, nn.Module | nn.Parameter)}
 
@@ -62,7 +64,7 @@ class _ModuleSnapshot:
         self.tensors: dict[int, tuple[Tensor, Tensor, int | None]] = {}
         self.trainable = [(p, p.requires_grad) for p in module.parameters(recurse=False)]
         # Batch norm and writes through `.data` leave a tensor's version as it is.
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
+        for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
             self._save_tensor(tensor, versioned=False)
         self._save(vars(module), _DEPTH)
 
@@ -71,7 +73,7 @@ class _ModuleSnapshot:
             return
         is_expanded = tensor.layout == torch.strided and 0 in tensor.stride() and not tensor.is_contiguous()
         if not is_expanded:
-            self.tensors[id(tensor)] = tensor, tensor.detach().clone(), tensor._version if versioned else None
+            self.tensors[id(tensor)] = tensor, tensor.detach().clone(), version_of(tensor) if versioned else None
 
     def _save(self, value: Any, depth: int) -> None:
         if isinstance(value, Tensor):
@@ -93,7 +95,7 @@ class _ModuleSnapshot:
         for tensor, values, version in self.tensors.values():
             if tensor.shape != values.shape:
                 tensor.data = values.clone()
-            elif version is None or tensor._version != version:
+            elif version is None or version_of(tensor) != version:
                 tensor.data.copy_(values)  # Through `data`, so that a backward pass still to come sees no change.
 
 

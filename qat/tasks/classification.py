@@ -47,7 +47,7 @@ class Classification(LightningModule):
         self.accuracy, self.loss = MeanMetric(), MeanMetric(nan_strategy="disable")
 
     def configure_model(self) -> None:
-        if (mesh := getattr(self, "_device_mesh", None)) is not None:
+        if (mesh := self.device_mesh) is not None:
             shard(self.model, mesh["data_parallel"])
 
     def _logits(self, batch: Any) -> tuple[Tensor, Tensor]:

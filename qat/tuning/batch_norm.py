@@ -3,20 +3,19 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from torch import nn
 
 from qat.engine.prepare import Model, unwrapped
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.support.distributed import many_ranks, over_ranks
 from qat.support.examples import Example
+from qat.support.torch_private import BatchNorm
 from qat.tuning.calibration.calibrate import examples_in, undisturbed
 
 
 def batch_norms(simulation: Simulation) -> dict[str, Any]:
     modules = {site.module: simulation.scopes[site.module].module for site in simulation.plan.sites}
-    kind = nn.modules.batchnorm._BatchNorm
+    kind = BatchNorm
     return {name: m for name, m in modules.items() if isinstance(m, kind) and m.running_mean is not None}
 
 
@@ -44,7 +43,8 @@ def reestimate_on(
         if many_ranks() and modules:
             statistics = [each for module in modules for each in (module.running_mean, module.running_var)]
             over_ranks(statistics)
-            torch._foreach_div_(statistics, dist.get_world_size())
+            for each in statistics:
+                each /= dist.get_world_size()
 
 
 def reestimate_batch_norm(model: Model, batches: Iterable[Any]) -> Model:

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.qconfig import FEW_BITS
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import simulation_of
 from qat.numerics.grid import to_integers
-from qat.numerics.weights import weight_steps
+from qat.numerics.weights import entry_scales
 
 #: The step of the moving averages, and the share of the steps in which a weight may reverse before it is frozen.
 MOMENTUM, LIMIT = 0.02, 0.05
-_PLAIN_LAYERS = ("conv1d", "conv2d", "conv3d", "linear")
 
 
 class OscillationFreezer:
@@ -26,7 +25,9 @@ class OscillationFreezer:
             site.layer.weight: site
             for site in self.simulation.plan.sites
             if site.layer
-            and site.op in _PLAIN_LAYERS
+            and (row := site.weighted)
+            and row.kind != "lookup"
+            and row.weight_axis == 0
             and site.layer.spec.bits <= FEW_BITS
             and site.layer.spec.per_channel
             if site.layer.weight in parameters and parameters[site.layer.weight].shape == site.layer.shape
@@ -36,14 +37,14 @@ class OscillationFreezer:
 
     @torch.no_grad()
     def step(self) -> None:
-        run = Run(self.simulation, observing=False)
+        quantizing = Quantizing(self.simulation)
         for name, site in self.sites.items():
             weight, layer = self.simulation.root.get_parameter(name), site.layer
             if layer is None or not weight.requires_grad or not self.simulation.phases[site.module].fake_quant:
                 continue
-            operands: Any = run.resolve(site, layer, weight, None, None, False)
-            factors = run.equalized(site, torch.ones_like(weight))
-            steps = weight_steps(operands.weight, operands.scale, layer.spec) / factors
+            operands: Any = quantizing.operands(site, weight)
+            factors = quantizing.equalized(site, torch.ones_like(weight))
+            steps = entry_scales(operands.weight, operands.scale, layer.spec) / factors
             offset = operands.weight / factors - weight  # Calibration's nudge.
             now = to_integers(weight + offset, steps, *layer.spec.integer_range)
             if name not in self.state:

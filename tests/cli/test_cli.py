@@ -16,8 +16,9 @@ from PIL import Image
 from wandb_log import history, records
 
 import qat
+from qat.cli.config.choices import builtin_choices
 from qat.cli.config.schema import validated
-from qat.cli.main import builtin_choices, main
+from qat.cli.main import main
 
 
 @pytest.fixture(scope="module")

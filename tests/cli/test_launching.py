@@ -14,9 +14,8 @@ from commands import config_in, error_of
 from nets import HELPERS
 from wandb_log import records
 
+from qat.cli.build.cluster import Cluster, detect_cluster, limit_threads
 from qat.cli.main import main
-from qat.cli.run import ranks
-from qat.cli.run.cluster import detect_cluster
 from qat.cli.run.ranks import free_port
 
 QAT = Path(sys.executable).with_name("qat")
@@ -102,20 +101,16 @@ def test_submitit_does_not_hide_the_gpus_in_silence(monkeypatch):
     assert "gpus_per_node" in error_of("train", "-m", "hydra/launcher=submitit_local", "seed=1,2")
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs an affinity mask")
-def test_ranks_share_only_the_usable_cores(monkeypatch):
-    started, usable = [], os.sched_getaffinity(0)
-
-    def start_rank(command, env, **options):
-        started.append(env["OMP_NUM_THREADS"])
-        raise InterruptedError
-
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs an affinity mask")
+@pytest.mark.parametrize("cluster", [None, Cluster("qat", 0, 2, 1)])
+def test_ranks_share_only_the_usable_cores(cluster, monkeypatch):
+    chosen, usable = [], len(os.sched_getaffinity(0))
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(os, "cpu_count", lambda: 256)
-    monkeypatch.setattr(ranks.subprocess, "Popen", start_rank)
-    with pytest.raises(InterruptedError):
-        main(["train", *SHORT, "trainer.devices=2"])
-    assert 1 <= int(started[0]) <= max(len(usable) // 2, 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 256)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    limit_threads(cluster)
+    assert 1 <= chosen[0] <= max(usable // (2 if cluster else 1), 1)
 
 
 OWN_DATA = """

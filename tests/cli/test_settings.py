@@ -17,8 +17,9 @@ from PIL import Image
 from pydantic import BaseModel
 from wandb_log import records
 
+from qat.cli.config.choices import COMMANDS
 from qat.cli.config.schema import Config
-from qat.cli.main import COMMANDS, main
+from qat.cli.main import main
 from qat.config.qconfig import PARTS
 
 QUICK = [*SHORT, "export.runtimes=onnxruntime", "schedule.calibration_steps=2"]
@@ -143,7 +144,7 @@ def described(value, depth=6):
 @pytest.fixture
 def stopped_before_the_work(monkeypatch):
     from qat.cli.build.data import OnceDataIsSetUp
-    from qat.cli.commands import analyze, convert
+    from qat.cli.commands import convert, evaluate, opening, plan
     from qat.cli.run import fit
     from qat.cli.run.record import RunRecord
 
@@ -180,10 +181,15 @@ def stopped_before_the_work(monkeypatch):
 
     monkeypatch.setattr(fit, "_run", in_training)
     monkeypatch.setattr(convert, "export_explained", in_export)
-    monkeypatch.setattr(convert, "write_and_check", in_export)
-    monkeypatch.setattr(convert, "_scores_of_file", in_scoring)
-    monkeypatch.setattr(convert, "describe", in_description)
-    monkeypatch.setattr(analyze, "scratch_report", in_analysis)
+    monkeypatch.setattr(opening, "write_and_check", in_export)
+    monkeypatch.setattr(evaluate, "_scores_of_file", in_scoring)
+    monkeypatch.setattr(plan, "describe", in_description)
+    scratch_report = opening.Opened.scratch_report
+    monkeypatch.setattr(
+        opening.Opened,
+        "scratch_report",
+        lambda opened: (in_analysis if opened.job.command == "analyze" else scratch_report)(opened),
+    )
 
 
 def outcome(arguments):

@@ -19,7 +19,7 @@ from torch import nn
 import qat
 from qat.exporting.check import latency
 from qat.exporting.onnx import saturation
-from qat.exporting.onnx.runtimes import OpenVinoModel
+from qat.exporting.onnx.openvino import OpenVinoModel
 
 
 @pytest.mark.parametrize("target", ["x86", "vnni", "arm"])

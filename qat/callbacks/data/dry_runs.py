@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from qat.engine.intercept.scope import Scope
@@ -22,7 +22,7 @@ from qat.support.pytree import map_tensors
 #: A call of the network or of a part of it: the scope's key, and the arguments.
 Call = tuple[str, Example]
 #: A loader may give None, and a step may skip the network.
-_TRIES_PER_BATCH = 4
+TRIES_PER_BATCH = 4
 
 
 def replay(simulation: Simulation, calls: list[Call]) -> list[Any]:
@@ -119,7 +119,7 @@ class DryRuns:
     def examples(self, batches: Iterable[Any], count: int) -> Iterator[Example]:
         """The calls of up to `count` steps, for `replay`. All ranks run as many, since a step may have collectives."""
         device = self.simulation.ranges.state.device
-        usable = (batch for batch in itertools.islice(batches, _TRIES_PER_BATCH * count) if batch is not None)
+        usable = (batch for batch in itertools.islice(batches, TRIES_PER_BATCH * count) if batch is not None)
         for number in itertools.count():
             batch = next(usable, None) if self.successes < count else None
             if largest_over_ranks(batch is None, device):
@@ -129,11 +129,3 @@ class DryRuns:
                 self.calls_per_step = self.calls_per_step or most_calls
                 self.successes += 1
                 yield Example((calls,), {})
-
-
-def on_device(trainer: Trainer, batch: Any) -> Any:
-    """A batch as Lightning hands it to `training_step`."""
-    if batch is None:
-        return None
-    batch = trainer.lightning_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-    return trainer.strategy.batch_to_device(batch)

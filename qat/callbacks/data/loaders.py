@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
+from qat.callbacks.internals import trainer as internals
 from qat.support.preserve import keeping_random_state
 
 #: (a seed for the batch's augmentations, its samples)
@@ -30,7 +31,7 @@ class Sharding(NamedTuple):
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Sharding":
-        automatic = trainer._accelerator_connector.use_distributed_sampler
+        automatic = internals.uses_distributed_sampler(trainer)
         return cls(trainer.global_rank, trainer.world_size, automatic, trainer.overfit_batches > 0)  # type: ignore[attr-defined]
 
 
@@ -53,11 +54,6 @@ def order_of(loader: Any, sharding: Sharding) -> Order:
     if isinstance(sampler, DistributedSampler) or not sharding.automatic:
         return Order(sampler, 0, 1)
     return Order(sampler, *dealt)
-
-
-def batches_done(trainer: Any) -> int:
-    """In the current epoch, those before a resume included."""
-    return trainer.fit_loop.epoch_loop.batch_progress.current.processed
 
 
 def derived_seed(*keys: int) -> int:

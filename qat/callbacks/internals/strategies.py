@@ -10,6 +10,7 @@ from torch import nn
 
 from qat.engine.simulation.simulation import Simulation, simulation_of, simulations_in
 from qat.support.errors import ConfigError
+from qat.support.torch_private import BatchNorm
 
 
 def is_sharded(trainer: Trainer) -> bool:
@@ -45,16 +46,16 @@ class _SyncInSimulation(TorchSyncBatchNorm):
 
     def apply(self, model: nn.Module) -> nn.Module:
         simulation = simulation_of(model)
-        simulation.sync_batch_norm = True
+        simulation.sync_batch_norm(True)
         traced = {simulation.scopes[name].module for name in simulation.index.entries}
         for parent in list(model.modules()):
             for name, child in parent.named_children():
-                if isinstance(child, nn.modules.batchnorm._BatchNorm) and child not in traced:
+                if isinstance(child, BatchNorm) and child not in traced:
                     setattr(parent, name, super().apply(child))
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
-        simulation_of(model).sync_batch_norm = False
+        simulation_of(model).sync_batch_norm(False)
         return TorchSyncBatchNorm().revert(model)  # It recurses through `self`.
 
 

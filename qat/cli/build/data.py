@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 
 from qat.callbacks.data.batches import sampled_batches
 from qat.callbacks.data.loaders import Sharding
+from qat.callbacks.internals import trainer as internals
 from qat.callbacks.validation import lightnings_own
 from qat.cli.build import targets
 from qat.cli.build.experiment import Experiment
@@ -62,10 +63,8 @@ def model_needs_facts(config: Config) -> bool:
 
 def set_up(data: LightningDataModule, trainer: Trainer) -> None:
     """What Lightning does at the start of a fit, for a model that cannot be built before its data is known."""
-    strategy: Any = trainer.strategy
-    trainer.accelerator.setup_device(strategy.root_device)
-    if meet := getattr(strategy, "setup_distributed", None) or getattr(strategy, "_setup_distributed", None):
-        meet()
+    trainer.accelerator.setup_device(trainer.strategy.root_device)
+    internals.start_process_group(trainer)
     data.trainer, trainer.datamodule, trainer.state.fn = trainer, data, TrainerFn.FITTING  # type: ignore[attr-defined]
     prepares = trainer.local_rank == 0 if data.prepare_data_per_node else trainer.is_global_zero
     ranks = Ranks.all() if trainer.world_size > 1 else ALONE

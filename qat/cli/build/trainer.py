@@ -13,11 +13,12 @@ from lightning.pytorch.plugins import environments
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from qat.callbacks.internals import trainer as internals
 from qat.cli.build import targets
+from qat.cli.build.cluster import Cluster
 from qat.cli.config import schema
 from qat.cli.config.job import Job
 from qat.cli.display import EpochLines, LiveBar
-from qat.cli.run.cluster import Cluster
 from qat.support.errors import ConfigError, first_line, nearest, printable
 
 _SET_BY_US = {"logger": "the logger group", "default_root_dir": "run_dir", "enable_checkpointing": "run_dir"}
@@ -139,12 +140,12 @@ def build_loggers(section: schema.Logger, folder: Path, run_id: str) -> list[Log
     options["settings"] = wandb.Settings(console="off", silent=section.wandb == "offline")
     name = section.name or folder.name
     logger = WandbLogger(name=name, save_dir=folder, id=run_id, project=section.project, **options)
-    logger._wandb_init.pop("anonymous", None)  # W&B has dropped this option, and warns when it is passed.
+    internals.drop_wandb_option(logger, "anonymous")  # W&B has dropped this option, and warns when it is passed.
     return [*loggers, logger]
 
 
 def finish_loggers(loggers: list[Logger], status: int) -> None:
     """Lightning leaves a W&B run open, and a sweep's next job would log into it."""
     for logger in loggers:
-        if isinstance(logger, WandbLogger) and logger._experiment is not None:
+        if isinstance(logger, WandbLogger) and internals.has_started(logger):
             logger.experiment.finish(status)

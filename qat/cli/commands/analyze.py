@@ -12,7 +12,6 @@ from qat.analysis.comparison import compare_replica
 from qat.analysis.page import write_page
 from qat.cli import display
 from qat.cli.build import experiment
-from qat.cli.commands.convert import scratch_report
 from qat.cli.commands.opening import Opened, calibrate, open_checkpoint
 from qat.cli.config.job import Job
 from qat.cli.config.references import escaped
@@ -84,7 +83,7 @@ def analyze(job: Job, config: Config) -> None:
         if config.budget is not None and experiment.monitored(config, opened.built)[0] is None:
             raise ConfigError("budget needs to know which metric. Add export.monitor=NAME.")
         simulation, steps = simulation_of(opened.built.module), opened.training_steps()
-        report = scratch_report(opened)
+        report = opened.scratch_report()
         comparison, advice = compare_replica(simulation, opened.network_calls(steps, _COMPARED_BATCHES)), ""
         display.show_report(report)
         display.show_ranking(comparison)

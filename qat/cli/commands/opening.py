@@ -4,9 +4,10 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
@@ -19,15 +20,18 @@ from qat.callbacks.training import QuantizationAwareTraining
 from qat.callbacks.validation import Validation
 from qat.cli.build import data as data_module
 from qat.cli.build import experiment, trainer
+from qat.cli.build.cluster import limit_threads
 from qat.cli.config import effects, stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, QConfigs
+from qat.config.limits import Limits
 from qat.engine import checkpoints
 from qat.engine.copies import switch_to_int8
 from qat.engine.prepare import prepare
 from qat.engine.simulation.simulation import simulation_of, simulations_in
-from qat.exporting.pipeline import Export
-from qat.exporting.report import Limits
+from qat.exporting.destination import Destination
+from qat.exporting.pipeline import Export, write_and_check
+from qat.exporting.report import Report
 from qat.support.errors import DataError, printable
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
@@ -40,6 +44,8 @@ _NOTHING = "a model that is all in float has nothing to export. Name a scheme, s
 
 @dataclass
 class Opened:
+    """The model in int8 mode, with its data and the settings that it is checked by."""
+
     job: Job
     config: Config
     built: experiment.Experiment
@@ -63,6 +69,13 @@ class Opened:
         limits, validation = Limits(**experiment.export_limits(self.config, self.built)), self.validation()
         task = validation.task(experiment.max_samples(self.job, self.config)) if validation else None
         return Export(self.built.module, self.network, self.example, limits, task)
+
+    def scratch_report(self) -> Report:
+        """The report of an export that is not kept."""
+        with TemporaryDirectory() as folder:
+            path = Path(folder, f"model.{self.config.export.format}")
+            with closing(Destination(path)) as destination:
+                return write_and_check(self.export(), path.name, destination)[0]
 
     def prepare(self, module: nn.Module, qconfig: QConfigs) -> nn.Module:
         mapping, network = experiment.mapping_from(qconfig), module.get_submodule(self.network)
@@ -103,6 +116,7 @@ def calibrate(module: nn.Module, steps: list[Example]) -> None:
 @contextmanager
 def open_checkpoint(job: Job, config: Config, needs_data: bool, calibrates: bool = True) -> Iterator[Opened]:
     """A float checkpoint, or the model as the config builds it, is prepared and calibrated."""
+    limit_threads(None)
     with nullcontext() if stored.has_own_code_only(job.values) else data_module.group_of_one():
         yield _open(job, config, needs_data, calibrates)
 

@@ -1,11 +1,14 @@
 """`qat train`: claims the run's folder, settles the config, and starts the ranks."""
 
 import dataclasses
+import functools
 import math
 import os
 import signal
 import sys
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,11 +16,12 @@ from typing import Any
 import torch.distributed as dist
 
 from qat.cli.build import trainer
+from qat.cli.build.cluster import Cluster, detect_cluster
 from qat.cli.config import stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, validated
+from qat.cli.process import reporting_errors, silence_libraries
 from qat.cli.run import ranks, run_folder
-from qat.cli.run.cluster import Cluster, detect_cluster
 from qat.cli.run.fit import fit
 from qat.support.errors import ConfigError, QatError, first_line
 from qat.tasks.defaults import completed
@@ -29,10 +33,8 @@ _MEETING_TIMEOUT = timedelta(minutes=10)
 def train(job: Job, config: Config) -> None:
     trainer.check_settings(config.trainer)
     cluster = detect_cluster()
-    if cluster is not None and cluster.launcher == "qat":
-        return fit(job, config, Path(config.run_dir or ""), cluster)
     job.values["trainer"] = trainer.as_launched(job, config.trainer, cluster)
-    with ExitStack() as held:
+    with _leaving_errors_to_rank_zero(cluster), ExitStack() as held:
 
         def claim() -> Path:
             return held.enter_context(run_folder.claimed(config))
@@ -45,11 +47,29 @@ def train(job: Job, config: Config) -> None:
         job = _settled(job, config, folder)
         if cluster is not None or (count := trainer.local_ranks(job.values["trainer"])) == 1:
             return fit(job, validated(job.values), folder, cluster)
-        status = ranks.launch(count, job)
+        status = ranks.launch(count, functools.partial(_as_launched_rank, job, folder))
         if status == 128 + signal.SIGTERM:
             sys.exit(status)
         if status:
             raise QatError(f"A rank stopped with exit status {status}. The run is in {folder}.")
+
+
+def _as_launched_rank(job: Job, folder: Path) -> None:
+    cluster = detect_cluster()
+    silence_libraries()
+    with reporting_errors(), _leaving_errors_to_rank_zero(cluster):
+        fit(job, validated(job.values), folder, cluster)
+
+
+@contextmanager
+def _leaving_errors_to_rank_zero(cluster: Cluster | None) -> Iterator[None]:
+    """Rank 0 most likely has the same error. The other ranks wait, and are stopped before they repeat it."""
+    try:
+        yield
+    except QatError:
+        if cluster is not None and cluster.rank > 0:
+            time.sleep(ranks.GRACE_SECONDS + 2)
+        raise
 
 
 def _meet(cluster: Cluster) -> Any:

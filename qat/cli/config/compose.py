@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 import yaml
@@ -15,15 +16,25 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 
-from qat.cli.commands.dispatch import run_command
 from qat.cli.config import recipes, stored, sweeps
+from qat.cli.config.choices import builtin_choices
 from qat.cli.config.job import Job
 from qat.cli.config.overrides import Override, as_text, parse
 from qat.cli.config.references import references_in
-from qat.cli.main import builtin_choices
 from qat.support.errors import ConfigError, first_line, nearest
 
 _DEFAULT_RECIPE = "recipe=digits"
+
+
+class Request(NamedTuple):
+    """The command line, as argparse has split it."""
+
+    command: str
+    overrides: list[str]
+    config_dirs: list[str]
+    is_sweep: bool
+    #: Whether to print the config instead of running it.
+    show: bool
 
 
 def _group_of(choice: str) -> str:
@@ -66,7 +77,7 @@ def _resolved(config: DictConfig) -> Any:
         raise ConfigError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from None
 
 
-def _run_job(template: Job, choices: list[str], is_sweep: bool, config: DictConfig) -> None:
+def _run_job(run: Callable[[Job], None], template: Job, choices: list[str], is_sweep: bool, config: DictConfig) -> None:
     data_missing = None
     if template.from_stored and template.command in ("convert", "plan") and config.get("data"):
         try:
@@ -80,7 +91,7 @@ def _run_job(template: Job, choices: list[str], is_sweep: bool, config: DictConf
         values["run_dir"] = HydraConfig.get().runtime.output_dir
     values.setdefault("choices", choices)
     references = references_in(config)
-    run_command(dataclasses.replace(template, values=values, references=references, data_missing=data_missing))
+    run(dataclasses.replace(template, values=values, references=references, data_missing=data_missing))
 
 
 def _folders(config_dirs: list[str]) -> list[Path]:
@@ -91,7 +102,8 @@ def _folders(config_dirs: list[str]) -> list[Path]:
     return folders
 
 
-def _compose_and_run(command: str, arguments: list[str], folders: list[Path], is_sweep: bool, show: bool) -> None:
+def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job], None]) -> None:
+    command, arguments, _, is_sweep, show = request
     own_groups = (entry.name for folder in folders for entry in folder.iterdir() if any(entry.glob("*.yaml")))
     groups = {*builtin_choices(), *own_groups}
     overrides = [parse(argument, groups, is_sweep) for argument in arguments]
@@ -109,7 +121,7 @@ def _compose_and_run(command: str, arguments: list[str], folders: list[Path], is
     given = {key: override.typed for override in overrides for key in override.keys() if not key.startswith("hydra")}  # noqa: SIM118
     template = Job(command, {}, [], given, import_paths, from_stored=base is not None)
     choices = [override.typed for override in overrides if override.key in groups]
-    task = functools.partial(_run_job, template, choices, is_sweep)
+    task = functools.partial(_run_job, run, template, choices, is_sweep)
     # Not `hydra.main`: it reads sys.argv with a parser of its own, which Python 3.14 refuses.
     with hydra.initialize_config_module("qat.conf", job_name="qat", version_base="1.3"):
         if show and is_sweep:
@@ -127,11 +139,12 @@ def _compose_and_run(command: str, arguments: list[str], folders: list[Path], is
         task(config)
 
 
-def run_with_hydra(command: str, arguments: list[str], config_dirs: list[str], is_sweep: bool, show: bool) -> None:
-    folders = _folders(config_dirs)
+def run_with_hydra(request: Request, run: Callable[[Job], None]) -> None:
+    """Calls `run` once, or once for each job of a sweep."""
+    folders = _folders(request.config_dirs)
     broken_recipes = recipes.register(folders)
     try:
-        _compose_and_run(command, arguments, folders, is_sweep, show)
+        _compose_and_run(request, folders, run)
     except MissingConfigException as error:
         group, _, option = (error.missing_cfg_file or "").rpartition("/")
         if group == recipes.GROUP and option in broken_recipes:

@@ -13,8 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from qat.cli.config.choices import COMMANDS
 from qat.cli.config.schema import NAME_GUARD, Rule
-from qat.cli.main import COMMANDS
 from qat.config.qconfig import PARTS
 from qat.support.errors import ConfigError
 

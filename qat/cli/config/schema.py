@@ -6,7 +6,8 @@ from urllib.parse import unquote
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from qat.config.qconfig import ActivationObserver, Calibration, WeightObserver
+from qat.config.limits import Limits
+from qat.config.qconfig import ActivationObserver, Activations, Calibration, QConfig, WeightObserver, Weights
 from qat.support.errors import ConfigError, nearest
 
 #: Keeps a rule for `layer1.0` from replacing the one for `layer1`, and `0.10` from being read as a number.
@@ -24,13 +25,13 @@ class Section(BaseModel):
 class Grid(Section):
     """The settings of activations."""
 
-    activation_bits: Annotated[int, Field(ge=2, le=16)] = 8
+    activation_bits: Annotated[int, Field(ge=2, le=16)] = Activations.bits
     observer: ActivationObserver | None = None
-    momentum: Annotated[float, Field(gt=0, le=1)] = 0.1
-    symmetric: bool = False
+    momentum: Annotated[float, Field(gt=0, le=1)] = Activations.momentum
+    symmetric: bool = Activations.symmetric
     fixed_range: tuple[float, float] | None = None
     calibration: Calibration | None = None
-    equalize: bool = True
+    equalize: bool = Activations.equalize
 
 
 #: A part of a recurrent layer takes what it leaves out from its layer. None leaves it in float.
@@ -41,13 +42,13 @@ class Rule(Grid):
     """What a rule leaves out, it takes from the top of the qconfig section."""
 
     scheme: Scheme = "auto"
-    weight_bits: Bits = 8
-    per_channel: bool = True
+    weight_bits: Bits = Weights.bits
+    per_channel: bool = Weights.per_channel
     group_size: PositiveInt | None = None
     weight_observer: WeightObserver | None = None
-    correct_bias: bool = True
-    tune_rounding: bool = True
-    split_gates: bool = False
+    correct_bias: bool = Weights.correct_bias
+    tune_rounding: bool = Weights.tune_rounding
+    split_gates: bool = QConfig.split_gates
     linear_output: Part = Grid()
     sigmoid: Part = Grid()
     tanh: Part = Grid()
@@ -131,7 +132,7 @@ class Export(Section):
     format: Literal["onnx", "pt2"] = "onnx"
     runtimes: Names | None = None
     tolerance: NonNegativeFloat | None = None
-    metric_tolerance: NonNegativeFloat = 0.01
+    metric_tolerance: NonNegativeFloat = Limits.metric_tolerance
     max_drop: NonNegativeFloat | None = 0.05
     #: The file runs on at most this many validation samples. Left out, that is 10,000, and all in `qat evaluate`.
     max_samples: PositiveInt | None = None

@@ -17,12 +17,12 @@ from qat.callbacks.training import QuantizationAwareTraining
 from qat.cli import display
 from qat.cli.build import data as data_module
 from qat.cli.build import experiment, trainer
+from qat.cli.build.cluster import Cluster, limit_threads
 from qat.cli.build.experiment import Experiment
 from qat.cli.config import resuming, stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config
 from qat.cli.run import run_folder
-from qat.cli.run.cluster import Cluster
 from qat.cli.run.record import BestCheckpoint, RunRecord
 from qat.config.schedule import Event
 from qat.engine import checkpoints
@@ -33,6 +33,7 @@ from qat.tasks.classification import Classification
 
 
 def fit(job: Job, config: Config, folder: Path, cluster: Cluster | None) -> None:
+    limit_threads(cluster)
     resumed = run_folder.checkpoint_to_resume(folder) if config.resume else None
     checkpoint = checkpoints.read_checkpoint(resumed) if resumed else {}
     changed = _changes(job, config, checkpoint, resumed, cluster) if resumed else None

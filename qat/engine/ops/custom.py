@@ -11,6 +11,7 @@ from qat.engine.ops.op import Op
 from qat.engine.ops.table import BY_MODULE_TYPE, add_row
 from qat.support.errors import ConfigError, require_one_of
 from qat.support.pytree import tensors_in
+from qat.support.torch_private import name_of, overloads_of
 
 OPAQUE = Op("opaque", "float", operands=None)
 _OPAQUE_FLAG = "_qat_opaque"
@@ -35,15 +36,12 @@ def register_op(
     Activations(fixed_range=fixed_range)
     if not callable(target) or isinstance(target, nn.Module):
         raise ConfigError(f"register_op takes a module class or a function, not {type(target).__name__}.")
-    name = getattr(target, "__name__", None) or getattr(target, "_name", str(target))
+    name = name_of(target)
     if isinstance(target, type):
         BY_MODULE_TYPE[target] = Op(name, role, operands=None, fixed_range=fixed_range)
         return target
     visible = wrap_torch_function(lambda *args, **kwargs: tensors_in((args, kwargs)))(target)
-    # A custom op reaches the mode as its packet or as one overload, depending on how it is called.
-    packet = getattr(getattr(target, "_opoverload", target), "overloadpacket", target)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
-    add_row(Op(name, role, (visible, packet, *overloads), operands=None, fixed_range=fixed_range))
+    add_row(Op(name, role, (visible, *overloads_of(target)), operands=None, fixed_range=fixed_range))
     return visible
 
 

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from qat.config.runtimes import Kind
+
 Role = Literal[
     "weighted",  # has a weight to quantize
     "recurrent",  # has several, and values inside that can have ranges
@@ -21,8 +23,47 @@ Role = Literal[
 _ALIASES = {"input": ("self",), "other": ("mat2",)}
 
 
+@dataclass(frozen=True)
+class Weighted:
+    """What the engine must know about an op that has a weight. Nothing else tests such an op's name."""
+
+    kind: Kind
+    #: The names of the op's parameters that take these.
+    input: str = "input"
+    weight: str = "weight"
+    bias: str = "bias"
+    #: The weight's axis that counts output channels. With that swapped to the front, axis 1 counts input channels.
+    weight_axis: int = 0
+    #: Where the input and the output have their channels, counted from the end. None stands for torch's usual place:
+    #: last in a product or a lookup, and right after the batch in a convolution.
+    channel_axis: int | None = None
+    #: Whether either operand may be the weight, as in `matmul`.
+    either_side: bool = False
+    #: Whether a lookup sums its rows, as `embedding_bag` does.
+    sums_rows: bool = False
+
+    def channels_at(self, weight_rank: int) -> int:
+        """The output's channel axis, counted from the end."""
+        return self.channel_axis or (-1 if self.kind in ("product", "lookup") else 1 - weight_rank)
+
+    @property
+    def is_usual_convolution(self) -> bool:
+        """Whether it is laid out as `conv2d` is. Equalization and tuned rounding know only that layout."""
+        return self.kind == "convolution" and self.weight_axis == 0 and self.channel_axis is None
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    #: A key of `numerics.cells.GATES`.
+    cell: str
+    #: Whether the op is a single step, as `lstm_cell` is.
+    single_step: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
+    """A row of the op table: one op in all its spellings."""
+
     name: str
     role: Role
     functions: tuple[Callable[..., Any], ...] = ()
@@ -30,14 +71,21 @@ class Op:
     parameters: tuple[str, ...] = ("input",)
     #: The parameters that take activations. None stands for all of them.
     operands: tuple[str, ...] | None = ("input",)
-    #: Quantized without being asked for, where its neighbours are: the runtime has an int8 kernel.
-    automatic: bool = False
+    #: One of these two is set for the role of the same name.
+    weighted: Weighted | None = None
+    recurrent: Recurrent | None = None
     #: Its result is a new tensor that its backward does not read, so it may be quantized in place.
     fresh: bool = False
     fixed_range: tuple[float, float] | None = None
     #: Inputs below this all give the same result, to within rounding, so their range can stop here.
     flat_below: float | None = None
     flat_above: float | None = None
+    #: For equalization, whose factors `e` are per channel. Whether `f(x / e) = f(x) / e`.
+    commutes_with_factors: bool = False
+    #: Whether it leaves each value in its channel, as long as the first two sizes stay the same.
+    keeps_channels: bool = False
+    #: Whether its output lies between 0 and 1 and scales another tensor, as in squeeze-and-excitation.
+    is_gate: bool = False
     #: For a function with several rows: whether this row applies to a call.
     applies: Callable[["Arguments"], bool] | None = None
     decomposition: Callable[..., Any] | None = None

@@ -1,11 +1,14 @@
 """One shape for every recurrent op: layers, cells, and padded or packed sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from qat.engine.ops.op import Arguments
+
+#: A tensor, or a value of a file's graph.
+Value = TypeVar("Value")
 
 
 class SweepTensors(NamedTuple):
@@ -17,9 +20,12 @@ class SweepTensors(NamedTuple):
 
 
 class RecurrentCall:
+    """One call of `torch.lstm`, `torch.gru_cell` or their like, whose arguments are all positional."""
+
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self.function, self.args = function, arguments.args
-        self.kind, self.is_cell = arguments.op.name.removesuffix("_cell"), arguments.op.name.endswith("_cell")
+        assert arguments.op.recurrent is not None
+        self.kind, self.is_cell = arguments.op.recurrent.cell, arguments.op.recurrent.single_step
         self.input, *rest = self.args
         #: For packed input, how many sequences each step has.
         self.batch_sizes = None if self.is_cell or isinstance(rest[2], bool) else rest.pop(0)
@@ -34,9 +40,31 @@ class RecurrentCall:
         each = len(parameters) // (layers * self.directions)
         self.sweeps = [_sweep(parameters[i : i + each], has_biases) for i in range(0, len(parameters), each)]
 
-    def layers(self) -> Iterator[range]:
-        """The indices of each layer's sweeps, the forward one first."""
-        return (range(i, i + self.directions) for i in range(0, len(self.sweeps), self.directions))
+    def run_sweeps(
+        self,
+        x: Value,
+        sweep: Callable[[int, Value], tuple[Value, Sequence[Value]]],
+        join: Callable[[list[Value]], Value],
+        before_layer: Callable[[int, Value], Value] = lambda first_sweep, x: x,
+    ) -> tuple[Value, list[tuple[Value, ...]]]:
+        """Runs the layers in turn, each in its directions. Training and every file format go through this.
+
+        Args:
+            x: The input sequence.
+            sweep: From a sweep's index and its input to its output sequence and its last state.
+            join: Concatenates the features of the two directions.
+            before_layer: From the index of a layer's first sweep and the layer's input to what its sweeps read.
+
+        Returns:
+            The last layer's output, and for each part of the state its last value in every sweep.
+        """
+        last_states: list[Sequence[Value]] = []
+        for first in range(0, len(self.sweeps), self.directions):
+            x = before_layer(first, x)
+            outputs, states = zip(*(sweep(index, x) for index in range(first, first + self.directions)), strict=True)
+            last_states += states
+            x = join(list(outputs)) if len(outputs) > 1 else outputs[0]
+        return x, list(zip(*last_states, strict=True))
 
     def run_with(self, matrices: Sequence[Sequence[Tensor]]) -> Any:
         """Runs torch's own kernel on other matrices."""

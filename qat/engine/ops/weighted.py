@@ -1,4 +1,4 @@
-"""One shape for every weighted op: an input, a weight with output channels first, and a bias."""
+"""One shape for every op with a weight: an input, a weight with its output channels first, and a bias."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,43 +6,58 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from qat.engine.ops.op import Arguments
-
-PRODUCTS = ("linear", "addmm", "matmul")
-LOOKUPS = ("embedding", "embedding_bag")
+from qat.engine.ops.op import Arguments, Weighted
 
 
 def stored_operands(arguments: Arguments, left: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """(input, weight, bias) as the model passed them."""
-    if arguments.op.name == "addmm":
-        return arguments.get("mat1"), arguments.get("mat2"), arguments.get("input")
-    if arguments.op.name == "matmul":
-        first, second = arguments.get("input"), arguments.get("other")
-        return (second, first, None) if left else (first, second, None)
-    return arguments.get("input"), arguments.get("weight"), arguments.get("bias")
+    """(input, weight, bias) as the model passed them. `left`: the weight is the first operand of a product."""
+    row = arguments.op.weighted
+    assert row is not None
+    input, weight = arguments.get(row.input), arguments.get(row.weight)
+    return (weight, input, None) if left else (input, weight, arguments.get(row.bias))
 
 
-def swap_channels(weight: Tensor, groups: int) -> Tensor:
-    """Between a transposed conv's (in, out / groups, ...) and (out, in / groups, ...), either way."""
+def swap_output_axis(weight: Tensor, axis: int, groups: int = 1) -> Tensor:
+    """Moves the output channels from `axis` to the front, or back. Swapping twice gives the weight again."""
+    if axis == 0:
+        return weight
     if groups == 1:
-        return weight.transpose(0, 1)
+        return weight.transpose(0, axis)
+    # A grouped transposed convolution: (in, out / groups, ...) becomes (out, in / groups, ...).
     return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
 
 
 class LayerCall:
+    """One call of an op with a weight.
+
+    Args:
+        function: The torch function that the model called.
+        arguments: Its arguments.
+        left: Whether the weight is the first operand of a product.
+    """
+
     def __init__(self, function: Callable[..., Any], arguments: Arguments, left: bool) -> None:
-        self.function, self.arguments, self.name = function, arguments, arguments.op.name
-        self.input, self.weight, self.bias = stored_operands(arguments, left)
-        self.transposed = self.name.startswith("conv_transpose")
+        assert arguments.op.weighted is not None
+        self.function, self.arguments = function, arguments
+        self.row: Weighted = arguments.op.weighted
+        self.is_product = self.row.kind == "product"
         self.groups = arguments.get("groups", 1)
+        self.input, stored, self.bias = stored_operands(arguments, left)
+        self.weight_axis = 0 if left else self.row.weight_axis
+        self.weight = swap_output_axis(stored, self.weight_axis, self.groups)
         # W @ x is computed as (x.mT @ W.T).mT.
         self.flipped = left and self.input.dim() > 1
         if self.flipped:
             self.input = self.input.mT
-        if self.transposed:
-            self.weight = swap_channels(self.weight, self.groups)
-        elif self.name in ("addmm", "matmul") and not left:
-            self.weight = self.weight.t()
+
+    @property
+    def output_channel_axis(self) -> int:
+        """Counted from the end."""
+        return -2 if self.flipped else self.row.channels_at(self.weight.dim())
+
+    @property
+    def is_conv2d(self) -> bool:
+        return self.row.is_usual_convolution and self.weight.dim() == 4
 
     def pair(self, setting: str, default: int) -> list[int]:
         """A 2-d convolution's setting, for height and width."""
@@ -50,24 +65,29 @@ class LayerCall:
         return [value] * 2 if isinstance(value, int) else [value[0], value[-1]]
 
     def geometry(self) -> tuple[list[int], list[int], list[int]] | None:
-        """Stride, padding and dilation, if this is a 2-d convolution of a batch with one group."""
+        """Stride, padding and dilation, if this is `F.conv2d` on a batch, with one group."""
         named_padding = isinstance(self.arguments.get("padding"), str)
-        if self.name != "conv2d" or self.groups != 1 or self.input.dim() != 4 or named_padding:
+        if self.function is not F.conv2d or self.groups != 1 or self.input.dim() != 4 or named_padding:
             return None
         return self.pair("stride", 1), self.pair("padding", 0), self.pair("dilation", 1)
 
     def finish_product(self, output: Tensor) -> Tensor:
         return output.mT.contiguous() if self.flipped else output
 
+    def run_in_float(self) -> Tensor:
+        """The op as the model called it."""
+        return self.arguments.call(self.function)
+
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.name in PRODUCTS:
+        """The op on other operands. `weight` has its output channels first."""
+        if self.is_product:
             return self.finish_product(F.linear(input, weight, bias))
-        return self.run_stored(input, swap_channels(weight, self.groups) if self.transposed else weight, bias)
+        return self.run_stored(input, swap_output_axis(weight, self.weight_axis, self.groups), bias)
 
     def run_stored(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """Runs a convolution or a lookup on a weight in the op's own layout."""
-        self.arguments.set("input", input)
-        self.arguments.set("weight", weight)
+        """A convolution or a lookup on other operands. `weight` is in the op's own layout."""
+        self.arguments.set(self.row.input, input)
+        self.arguments.set(self.row.weight, weight)
         if bias is not None:
-            self.arguments.set("bias", bias)
+            self.arguments.set(self.row.bias, bias)
         return self.arguments.call(self.function)

@@ -2,31 +2,20 @@
 
 from dataclasses import replace
 
-from qat.engine.ops.weighted import PRODUCTS
 from qat.engine.planning.fusion import Dataflow
 from qat.engine.planning.plan import Quantizer, Site
 from qat.engine.tracing.graph import Node, Value
-
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
-_SQUASHED = ("sigmoid", "hardsigmoid")
-#: These leave every value in its channel if the sizes of the first two axes stay the same.
-_IN_CHANNEL = (
-    *("relu", "max_pool", "adaptive_max_pool", "dropout", "interpolate", "contiguous", "clone", "to", "type_as"),
-    *("float", "view", "reshape", "flatten", "squeeze"),
-)
-#: These give `f(x / e) = f(x) / e`.
-_LINEAR = ("avg_pool", "adaptive_avg_pool", "leaky_relu", "add", "mul")
 
 #: (the number of channels, their axis: 1 or -1)
 Layout = tuple[int, int]
 
 
 def _layout(node: Node, channels: int) -> Layout | None:
-    if node.weight is None or node.weight.left:
+    if node.weighted is None or node.weight is None or node.weight.left:
         return None
-    if node.name in _CONVOLUTIONS:
+    if node.weighted.is_usual_convolution:
         return (channels, 1) if len(node.shape) == len(node.weight.shape) else None
-    return (channels, 1 if len(node.shape) == 2 else -1) if node.name in PRODUCTS else None
+    return (channels, 1 if len(node.shape) == 2 else -1) if node.kind == "product" else None
 
 
 class _Finder:
@@ -59,13 +48,13 @@ class _Finder:
             if self.flow.keeps_range(node):
                 sources = self.flow.producers(node.inputs[0])
                 alike = all(source.shape[:2] == node.shape[:2] for source in sources)
-                if not (alike and node.name.startswith(_IN_CHANNEL) and self._arrives_in_channel(node.inputs[0])):
+                if not (alike and node.op and node.op.keeps_channels and self._arrives_in_channel(node.inputs[0])):
                     return False
         return True
 
     def _visit(self, node: Node, output: int | None) -> None:
         inputs = self.sites[node].inputs
-        if node.name not in PRODUCTS:
+        if node.kind != "product":
             self.spatial.update((*(entry.quantizer for entry in inputs), *([] if output is None else [output])))
         self.barred.update(
             e.quantizer for e in inputs if not e.own and not self._arrives_in_channel(node.inputs[e.slot])
@@ -73,7 +62,7 @@ class _Finder:
         if node.weight is not None:
             # A reshape that keeps the first two sizes may still mix up the last axis.
             moved = any(self.flow.keeps_range(source) for source in self.flow.producers(node.inputs[inputs[0].slot]))
-            if moved and not inputs[0].own and node.name in PRODUCTS and len(node.shape) != 2:
+            if moved and not inputs[0].own and node.kind == "product" and len(node.shape) != 2:
                 self.barred.add(inputs[0].quantizer)
             outputs, per_group = node.weight.shape[:2]
             self._lay_out(inputs[0].quantizer, _layout(node, per_group * node.weight.groups))
@@ -83,7 +72,7 @@ class _Finder:
         carried = [entry.quantizer for entry in inputs]
         if node.name == "mul":  # Only as in squeeze-and-excite, where one operand is a gate.
             origins = [self.flow.origins(node.inputs[entry.slot]) for entry in inputs]
-            gates = [all(origin.name in _SQUASHED for origin in each) for each in origins]
+            gates = [all(origin.op is not None and origin.op.is_gate for origin in each) for each in origins]
             self.barred.update(
                 quantizer for quantizer, gate in zip(carried, gates, strict=True) if gate or not any(gates)
             )
@@ -91,7 +80,11 @@ class _Finder:
         sources = [source for entry in inputs for source in self.flow.producers(node.inputs[entry.slot])]
         alike = all(s.shape[1:2] == node.shape[1:2] and len(s.shape) > 2 for s in sources)
         alike &= len({len(source.shape) for source in sources}) == 1
-        linear = (node.spatial or node.name.startswith(_LINEAR)) and alike and len(inputs) == len(node.inputs)
+        linear = (
+            (node.spatial or (node.op is not None and node.op.commutes_with_factors))
+            and alike
+            and len(inputs) == len(node.inputs)
+        )
         linear &= node.name != "add" or len(inputs) == 2
         for quantizer in (*carried, *([] if output is None else [output])):
             self._lay_out(quantizer, (node.shape[1], 1) if linear and carried else None)

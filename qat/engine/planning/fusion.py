@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from qat.engine.ops.weighted import LOOKUPS, PRODUCTS
+from qat.config.runtimes import Kernels
 from qat.engine.planning.rules import Choice
 from qat.engine.tracing.graph import Graph, Node, Value
 
@@ -38,8 +38,10 @@ def _reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> l
 
 
 class Dataflow:
-    def __init__(self, graph: Graph, choices: dict[int, Choice]) -> None:
-        self.graph, self.choices = graph, choices
+    """The graph with its fusions found. The planner's other steps ask it where values come from and go."""
+
+    def __init__(self, graph: Graph, choices: dict[int, Choice], kernels: Kernels) -> None:
+        self.graph, self.choices, self.kernels = graph, choices, kernels
         self.fused: set[Node] = set()
         self.groups: dict[Node, Group] = {}
         for node in graph.nodes.values():
@@ -60,14 +62,13 @@ class Dataflow:
 
     def _group(self, head: Node) -> Group:
         group = Group(head)
-        if head.role == "weighted" and head.name not in LOOKUPS and not head.kept:
+        if head.role == "weighted" and head.kind != "lookup" and not head.kept:
             follower = self._only_user(head, "batch_norm")
-            if follower and follower.batch_norm and head.weight and not head.weight.left:
-                # BN works on dimension 1, which holds a product's channels only if there are two.
-                expected = 2 if head.name in PRODUCTS else len(head.weight.shape)
-                fits = follower.batch_norm.dimensions == expected
-                group.batch_norm = follower if fits else None
-        if head.role in ("weighted", "batch_norm") or head.name == "add":
+            if follower and follower.batch_norm and head.weighted and head.weight and not head.weight.left:
+                # BN works on axis 1, which must be where the layer has its channels.
+                channel_axis = follower.batch_norm.dimensions + head.weighted.channels_at(len(head.weight.shape))
+                group.batch_norm = follower if channel_axis == 1 else None
+        if head.role in ("weighted", "batch_norm") or head.name in self.kernels.fuse_relu:
             follower = self._only_user(group.tail, "clamp")
             if follower and follower.clamp and follower.clamp[0] <= 0 < follower.clamp[1]:
                 group.clamp = follower

@@ -1,7 +1,6 @@
 """Decides which ops run quantized, and which values get a range."""
 
 from qat.config.qconfig import QConfig
-from qat.engine.ops.weighted import LOOKUPS
 from qat.engine.planning.fusion import Dataflow, Group
 from qat.engine.tracing.graph import Node
 
@@ -17,7 +16,7 @@ class Placement:
         self.optional: list[Group] = []
         for head, group in flow.groups.items():
             qconfig = self.qconfig(head)
-            if qconfig is None or qconfig.scheme != "static" or head.name in LOOKUPS or head.op is None:
+            if qconfig is None or qconfig.scheme != "static" or head.kind == "lookup" or head.op is None:
                 continue
             if head.role in ("weighted", "recurrent"):
                 self.static.add(head)
@@ -25,7 +24,7 @@ class Placement:
                 continue
             elif flow.choices[head.id].specific or head.op.operands is None:
                 self.static.add(head)
-            elif head.op.automatic:
+            elif head.name in flow.kernels.int8_ops:
                 self.static.add(head)
                 self.optional.append(group)
         self._consumers = {node: flow.consumers(node) for node in flow.graph.nodes.values() if self._asks(node)}
@@ -69,8 +68,7 @@ class Placement:
         head = group.head
         if head not in self.static or head.recurrence or group.tail in self.flow.returned:
             return False
-        # An int8 matrix product can give floats at no cost; an int8 convolution cannot.
-        may_give_floats = head.role == "weighted" and head.name not in ("conv1d", "conv2d", "conv3d")
+        may_give_floats = head.role == "weighted" and head.kind in self.flow.kernels.write_floats
         qconfig = self.qconfig(head)
         fixed = qconfig is not None and qconfig.activations.fixed_range is not None
         return self._wanted(group.tail) if may_give_floats and not fixed else True
@@ -90,4 +88,4 @@ class Placement:
             return "has no fixed weight"
         if node.role == "keeps_range" or self.flow.keeps_range(node):
             return "its input is float"
-        return "its neighbours are float" if node.op.automatic else "int8 only on request"
+        return "its neighbours are float" if node.name in self.flow.kernels.int8_ops else "int8 only on request"

@@ -5,6 +5,8 @@ from typing import Literal
 
 from qat.config.qconfig import Activations, Scheme, Weights
 from qat.engine.intercept.site_lookup import Edge
+from qat.engine.ops.op import Weighted
+from qat.engine.ops.table import WEIGHTED_BY_NAME
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Layer:
 
 @dataclass(frozen=True)
 class Input:
+    """An operand of a site that is on a grid. `slot` counts the op's float operands."""
+
     slot: int
     quantizer: int
     #: Whether the value arrives in float, and not already on the quantizer's grid.
@@ -81,6 +85,8 @@ Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_ra
 
 @dataclass(frozen=True)
 class Site:
+    """One op at one place in the model's code, and how it runs."""
+
     id: int
     name: str
     module: str
@@ -94,10 +100,19 @@ class Site:
     layer: Layer | None = None
     output: int | None = None
     sweeps: tuple[Sweep, ...] = ()
+    #: For a batch norm or a ReLU whose status is `fused`: the id of the site that takes it in.
+    fused_into: int | None = None
+
+    @property
+    def weighted(self) -> Weighted | None:
+        """What the op table says about its weight, if it has a quantized one."""
+        return WEIGHTED_BY_NAME[self.op] if self.layer is not None else None
 
 
 @dataclass(frozen=True)
 class Call:
+    """One place where a module, or a helper method of it, is called."""
+
     id: int
     module: str
     #: The name and role of the op that stands for all of the module, if it is opaque or registered.
@@ -107,6 +122,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Plan:
+    """All decisions about one model. Its field names are part of the checkpoint format."""
+
     target: str
     #: The submodules that were prepared, with their children.
     roots: tuple[str, ...]

@@ -12,8 +12,8 @@ from torch import nn
 from qat.config.mapping import QConfigMapping
 from qat.config.names import lineage
 from qat.config.qconfig import Activations, QConfig, Weights
+from qat.config.runtimes import PLANNED_FOR, RUNTIMES, Kernels
 from qat.config.targets import target_named
-from qat.engine.ops.weighted import LOOKUPS, PRODUCTS
 from qat.engine.planning.equalization import with_factors
 from qat.engine.planning.fusion import Dataflow, Group
 from qat.engine.planning.placement import Placement
@@ -22,15 +22,35 @@ from qat.engine.planning.recurrent import plan_recurrence
 from qat.engine.planning.rules import Rules
 from qat.engine.tracing.graph import Graph, Node, Value
 from qat.support.errors import ConfigError
+from qat.support.torch_private import own_parameters
 
 
-class Planner:
-    def __init__(self, graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str):
-        self.graph, self.modules, self.target = graph, modules, target
+def make_plan(
+    graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str, roots: tuple[str, ...]
+) -> Plan:
+    """Decides how each traced op runs.
+
+    Args:
+        graph: What tracing found.
+        modules: The modules under the roots, by name.
+        mapping: The user's rules.
+        target: The name of the CPU kind, which limits the weights.
+        roots: The submodules that are prepared.
+    """
+    kernels = RUNTIMES[PLANNED_FOR].kernels
+    assert kernels is not None
+    return _Planner(graph, modules, mapping, target, kernels).plan(roots)
+
+
+class _Planner:
+    def __init__(
+        self, graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str, kernels: Kernels
+    ) -> None:
+        self.graph, self.modules, self.target, self.kernels = graph, modules, target, kernels
         self.rules = Rules(mapping, modules, graph)
         self.ops = [node for node in graph.nodes.values() if node.call is not None]
         self.choices = {node.id: self.rules.for_op(node) for node in self.ops}
-        self.flow = Dataflow(graph, self.choices)
+        self.flow = Dataflow(graph, self.choices, kernels)
         self.placement = Placement(self.flow)
         self.names = _site_names(self.ops)
         self.quantizers: list[Quantizer] = []
@@ -128,8 +148,8 @@ class Planner:
 
     def _scheme(self, node: Node) -> Any:
         scheme = (self._qconfig(node) or QConfig.static()).scheme
-        # A lookup has no arithmetic, and CPU runtimes have no fast dynamic convolution.
-        no_kernel = node.name in LOOKUPS or (scheme == "dynamic" and node.name not in PRODUCTS)
+        # A lookup has no arithmetic to do in int8.
+        no_kernel = node.kind == "lookup" or (scheme == "dynamic" and node.kind not in self.kernels.dynamic)
         return "weight_only" if no_kernel and scheme != "float16" else scheme
 
     def _weight_spec(self, name: str, nodes: list[Node]) -> Weights | None:
@@ -169,7 +189,8 @@ class Planner:
         else:
             return {}
         fused = [node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node]
-        return {head: site, **{node: self._site(node, "fused", f"into {site.name}") for node in fused}}
+        note = f"into {site.name}"
+        return {head: site, **{node: self._site(node, "fused", note, fused_into=site.id) for node in fused}}
 
     def _recurrent_sites(self, node: Node, ids: Iterator[int]) -> list[Site]:
         qconfig = self._qconfig(node)
@@ -189,7 +210,7 @@ class Planner:
     def _lenient_modules(self, quantized: list[Node]) -> tuple[str, ...]:
         """Modules that the mapping leaves in float, and traced ones with no weight and nothing quantized."""
         busy = {name for node in quantized for name in lineage(node.module)}
-        busy |= {name for path, module in self.modules.items() if module._parameters for name in lineage(path)}
+        busy |= {name for path, module in self.modules.items() if own_parameters(module) for name in lineage(path)}
         idle = {call.module for call in self.graph.calls.values()} - busy
         return tuple(name for name in self.modules if name in idle or not self.rules.for_module(name).qconfig)
 

@@ -13,18 +13,21 @@ from qat.config.qconfig import QConfig
 from qat.engine.ops.table import BY_FUNCTION
 from qat.engine.tracing.graph import Graph, Node
 from qat.support.errors import ConfigError, nearest
+from qat.support.torch_private import own_children
 
 
 class Choice(NamedTuple):
     qconfig: QConfig | None
+    #: For `describe`: the rule that chose it.
     rule: str
     #: Whether the rule names this very op, which asks for it to be quantized even where it would not be.
     specific: bool = False
+    is_global: bool = False
 
     @property
     def excludes(self) -> bool:
         """Whether a rule other than the global one keeps the op in float."""
-        return self.qconfig is None and self.rule != "global"
+        return self.qconfig is None and not self.is_global
 
 
 def _type_name(object_type: ObjectType) -> str:
@@ -46,7 +49,7 @@ def _is_a(module: nn.Module, object_type: ObjectType) -> bool:
 
 def _is_single_op(module: nn.Module) -> bool:
     """Whether the module is one of torch's own leaves, whose functional call is a detail of torch's."""
-    return not module._modules and type(module).forward.__module__.startswith("torch.nn.modules")
+    return not own_children(module) and type(module).forward.__module__.startswith("torch.nn.modules")
 
 
 class Rules:
@@ -116,7 +119,7 @@ class Rules:
 
     def for_module(self, module: str) -> Choice:
         by_name, by_type = self._of_module(module)
-        return by_name or by_type or Choice(self.mapping.global_qconfig, "global")
+        return by_name or by_type or Choice(self.mapping.global_qconfig, "global", is_global=True)
 
     def for_op(self, node: Node) -> Choice:
         if node.id in self.op_rules:
@@ -135,4 +138,4 @@ class Rules:
         qconfig = choice.qconfig
         if qconfig is not None and qconfig.scheme == "auto":
             qconfig = replace(qconfig, scheme="dynamic" if node.role == "recurrent" else "static")
-        return Choice(qconfig, choice.rule, requested)
+        return choice._replace(qconfig=qconfig, specific=requested)

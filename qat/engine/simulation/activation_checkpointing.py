@@ -1,50 +1,32 @@
 """Makes activation checkpointing recompute what the forward pass computed.
 
-A checkpointed function runs again during backward, outside the module that called it, so its ops would
-lose their sites. torch has no hook for that moment, hence the two wrappers here.
+A checkpointed function runs again during backward, outside the module that called it. Its ops would lose their sites.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils import checkpoint
-
 from qat.engine.intercept.scope import current
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.forward import ForwardPass
+from qat.support.torch_private import wrap_recomputation
 
 
-def _resuming(function: Callable[..., Any]) -> Callable[..., Any]:
-    walker = current.walker
-    if not isinstance(walker, Run):
+def _in_the_same_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not isinstance(current.walker, ForwardPass):
         return function
-    start = walker.snapshot()
+    start = current.walker.for_recomputation()
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
-        resumed = start.snapshot()
-        if resumed.frame is not None:
-            resumed.frame.note_from_input((args, kwargs))  # They are copies of those in the forward pass.
-        return resumed.within(function, *args, **kwargs)
+        again = start.for_recomputation()  # Backward may run more than once.
+        if again.frame is not None:
+            again.frame.note_from_input((args, kwargs))  # They are copies of those in the forward pass.
+        return again.within(function, *args, **kwargs)
 
     return recompute
 
 
 @functools.cache
 def install() -> None:
-    """Outside a prepared model's forward pass, the wrappers change nothing."""
-    reentrant_forward = checkpoint.CheckpointFunction.forward
-    frame_init = checkpoint._CheckpointFrame.__init__
-
-    @functools.wraps(reentrant_forward)
-    def forward(ctx: Any, run_function: Callable[..., Any], *args: Any) -> Any:
-        resuming = _resuming(run_function)
-        outputs = reentrant_forward(ctx, run_function, *args)
-        ctx.run_function = resuming
-        return outputs
-
-    @functools.wraps(frame_init)
-    def init(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        frame_init(self, _resuming(recompute_fn), *args, **kwargs)
-
-    checkpoint.CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
-    checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign]
+    """Outside a prepared model's forward pass, this changes nothing."""
+    wrap_recomputation(_in_the_same_place)

@@ -6,15 +6,22 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from qat.engine.ops.weighted import LOOKUPS, PRODUCTS
-from qat.engine.planning.plan import Plan
-from qat.engine.tracing.origins import version_of
+from qat.engine.planning.plan import Layer, Plan, Site
 from qat.numerics.activations import Factors
+from qat.support.torch_private import version_of
 
 #: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
 VALUE, IS_SET = range(2)
 #: A nudge is as large as its weight, so only small layers get one. They are also the ones that rounding hurts most.
 MOST_NUDGED_WEIGHTS, MOST_NUDGED_INPUTS = 40_000, 512
+
+
+def _tunes_rounding(site: Site, layer: Layer) -> bool:
+    row, spec = site.weighted, layer.spec
+    assert row is not None
+    has_known_layout = row.kind == "product" or (row.is_usual_convolution and len(layer.shape) == 4)
+    is_small = math.prod(layer.shape) <= MOST_NUDGED_WEIGHTS and math.prod(layer.shape[1:]) <= MOST_NUDGED_INPUTS
+    return has_known_layout and is_small and spec.tune_rounding and spec.per_channel and spec.group_size is None
 
 
 class Adjustments:
@@ -23,22 +30,23 @@ class Adjustments:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         inner = plan.recurrent_matrices()
-        layers = {s.id: s.layer for s in plan.sites if s.layer and s.op not in LOOKUPS and s.id not in inner}
-        self.correctable = {
-            id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias and layer.scheme != "float16"
-        }
-        users = Counter(layer.weight for layer in layers.values())
+        sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
+        layers = {site.id: site.layer for site in sites if site.layer and site.layer.scheme != "float16"}
+        #: By site: how many values its bias correction has, and how many its nudges to rounding.
+        self.correctable = {id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias}
+        users = Counter(site.layer.weight for site in sites if site.layer)
         self.nudgeable = {
             site.id: math.prod(layer.shape)
-            for site in plan.sites
-            if (layer := layers.get(site.id)) and site.op in ("conv2d", *PRODUCTS) and users[layer.weight] == 1
-            if layer.spec.tune_rounding and layer.spec.per_channel and layer.scheme != "float16"
-            if math.prod(layer.shape) <= MOST_NUDGED_WEIGHTS and math.prod(layer.shape[1:]) <= MOST_NUDGED_INPUTS
-            if layer.spec.group_size is None
+            for site in sites
+            if (layer := layers.get(site.id)) and users[layer.weight] == 1 and _tunes_rounding(site, layer)
         }
         #: The first row says whether the model was calibrated at all.
         self.sizes = [1, *plan.factor_groups, *self.correctable.values(), *self.nudgeable.values()]
         self.state = torch.zeros(sum(self.sizes), 2, dtype=torch.float32)
+        self.read()
+
+    def to(self, device: torch.device) -> None:
+        self.state = self.state.to(device)
         self.read()
 
     def read(self) -> None:

@@ -3,88 +3,104 @@
 import functools
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from qat.engine.simulation import learned_ranges
-from qat.engine.tracing.origins import version_of
+from qat.engine.simulation.state import QuantizationState
 from qat.support.distributed import many_ranks
-
-if TYPE_CHECKING:
-    from qat.engine.simulation.simulation import Simulation
+from qat.support.torch_private import in_backward, version_of
 
 # In order of creation, so that all ranks run their collectives in the same order.
-_living: "weakref.WeakValueDictionary[int, Stepping]" = weakref.WeakValueDictionary()
+_living: "weakref.WeakValueDictionary[int, RangeUpdates]" = weakref.WeakValueDictionary()
 _serial = itertools.count()
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_optimizer_step)
-    register_optimizer_step_post_hook(_after_optimizer_step)
+    """The hooks are on every optimizer, since the model's own may be built before or after `prepare`."""
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _tell_all(RangeUpdates.before_step, optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: _tell_all(RangeUpdates.after_step, optimizer))
 
 
-def stepped_by(optimizer: torch.optim.Optimizer, candidates: "list[Stepping]") -> "list[Stepping]":
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"]} if candidates else set()
-    return [each for each in candidates if any(id(p) in stepped for p in each.simulation.root.parameters())]
+def _tell_all(method: Any, optimizer: Optimizer) -> None:
+    for updates in list(_living.values()):
+        method(updates, optimizer)
 
 
-def _before_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for stepping in stepped_by(optimizer, [s for s in _living.values() if s.simulation.range_steps is not None]):
-        steps: Any = stepping.simulation.range_steps
-        if not stepping.manual:
-            learned_ranges.join(optimizer, steps)
-        if not stepping.simulation.observes:
-            steps.data.zero_()
+class RangeUpdates:
+    """Decides when one model's ranges take in the extremes that its forward passes have collected."""
 
+    def __init__(self, state: QuantizationState) -> None:
+        self.state = state
+        self._start()
 
-def _after_optimizer_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    for stepping in stepped_by(optimizer, [s for s in _living.values() if not s.manual and s.simulation.observes]):
-        stepping.has_optimizer = True
-        stepping.commit()
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A copy of the model is not driven by whatever drove the original."""
+        self.state = attributes["state"]
+        self._start()
 
-
-class Stepping:
-    def __init__(self, simulation: "Simulation") -> None:
-        self.simulation = simulation
-        #: Whether someone else, as the callback does, calls `commit`.
-        self.manual = False
-        self.has_optimizer = False
-        self.collected = False
-        self.weights_version = 0
-        self._register()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, manual=False, has_optimizer=False, collected=False)
-        self._register()
-
-    def _register(self) -> None:
+    def _start(self) -> None:
+        self._manual = self._has_optimizer = False
+        self._weights_version = 0
         _watch_optimizers()
         _living[next(_serial)] = self
 
+    def set_manual(self, manual: bool) -> None:
+        """While it is manual, the ranges move only when someone calls `commit`, as the callback does."""
+        self._manual = manual
+
+    @contextmanager
+    def manually(self) -> Iterator[None]:
+        before, self._manual = self._manual, True
+        try:
+            yield
+        finally:
+            self._manual = before
+
     def commit(self, *, widen: bool = False, restart: bool = False) -> None:
-        self.collected = False
-        steps, moves = self.simulation.range_steps, None
+        """Moves the ranges now. See `Ranges.commit` for the arguments."""
+        steps, moves = self.state.range_steps, None
         if steps is not None:
             moves = learned_ranges.GAIN * steps.detach().float()
             steps.data.zero_()
-        if self.simulation.index.observed:
-            self.simulation.ranges.commit(widen=widen, restart=restart, moves=moves)
+        if self.state.index.observed:
+            self.state.ranges.commit(widen=widen, restart=restart, moves=moves)
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        return any(id(parameter) in held for parameter in self.state.root.parameters())
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        steps = self.state.range_steps
+        if steps is None or not self.is_trained_by(optimizer):
+            return
+        if not self._manual:
+            learned_ranges.join(optimizer, steps)
+        if not self.state.observes:
+            steps.data.zero_()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        if not self._manual and self.state.observes and self.is_trained_by(optimizer):
+            self._has_optimizer = True
+            self.commit()
 
     def settle(self) -> None:
-        """For loops with no optimizer: a step ends with each forward pass, unless gradients are piling up.
+        """For loops with no optimizer: commits after each forward pass, unless gradients are being accumulated.
 
         With many ranks only an optimizer's step counts, since one rank alone may be evaluating.
         """
-        in_backward = torch._C._current_graph_task_id() != -1
-        if self.manual or self.has_optimizer or many_ranks() or in_backward:
+        if self._manual or self._has_optimizer or many_ranks() or in_backward():
             return
-        weights = [p for p in self.simulation.root.parameters() if p.requires_grad]
+        weights = [p for p in self.state.root.parameters() if p.requires_grad]
         version = sum(version_of(p) for p in weights)
-        accumulating = version == self.weights_version and any(p.grad is not None for p in weights)
-        self.weights_version = version
-        if self.collected and not accumulating:
+        accumulating = version == self._weights_version and any(p.grad is not None for p in weights)
+        self._weights_version = version
+        if self.state.ranges.has_collected and not accumulating:
             with torch.inference_mode(False):
                 self.commit()

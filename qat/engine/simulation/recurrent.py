@@ -14,11 +14,10 @@ from torch import Tensor
 
 from qat.engine.ops.recurrent import RecurrentCall, SweepTensors
 from qat.engine.planning.plan import Site, Sweep
+from qat.engine.simulation.handler import Quantize
 from qat.numerics.cells import Cell
 from qat.numerics.fast.stepwise import StepwiseLinear
 
-#: Puts a tensor on a quantizer's grid.
-Quantize = Callable[[int, Tensor], Tensor]
 #: Puts the input of a matrix's site on its grid, unless it arrives there.
 Feed = Callable[[int, Tensor], Tensor]
 
@@ -80,21 +79,25 @@ def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quan
         rows = call.batch_sizes.tolist()
     else:
         rows = [leading[0]] if call.is_cell else [leading[1]] * leading[0]
-    x, finals = x.reshape(-1, x.shape[-1]), []
     reversal = _reversal(rows, x.device) if call.directions == 2 else None
-    for layer in call.layers():
-        x = F.dropout(x, call.dropout) if layer.start and call.dropout else x
-        x, outputs = feed(site.sweeps[layer.start].matrices[0], x), []
-        for index, order in zip(layer, (None, reversal), strict=False):
-            tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
-            cell = _TrainingCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
-            all_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
-            inputs = all_at_once(x if order is None else x.index_select(0, order))
-            output, final = _sweep(cell, inputs.split(rows), [s if call.is_cell else s[index] for s in call.state])
-            outputs.append(output if order is None else output.index_select(0, order))
-            finals.append(final)
-        x = torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+    def before_layer(first_sweep: int, x: Tensor) -> Tensor:
+        if first_sweep and call.dropout:
+            x = F.dropout(x, call.dropout)
+        return feed(site.sweeps[first_sweep].matrices[0], x)
+
+    def sweep(index: int, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        order = reversal if index % call.directions else None
+        tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
+        cell = _TrainingCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
+        all_steps_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
+        inputs = all_steps_at_once(x if order is None else x.index_select(0, order))
+        first_state = [each if call.is_cell else each[index] for each in call.state]
+        output, last_state = _sweep(cell, inputs.split(rows), first_state)
+        return output if order is None else output.index_select(0, order), last_state
+
+    x, states = call.run_sweeps(x.reshape(-1, x.shape[-1]), sweep, lambda both: torch.cat(both, dim=1), before_layer)
     if call.is_cell:
-        return tuple(finals[0]) if call.kind == "lstm" else finals[0][0]
+        return tuple(part for (part,) in states) if call.kind == "lstm" else states[0][0]
     x = x.view(*leading, x.shape[-1])
-    return x.transpose(0, 1) if call.batch_first else x, *map(torch.stack, zip(*finals, strict=True))
+    return x.transpose(0, 1) if call.batch_first else x, *map(torch.stack, states)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qat.engine.ops.weighted import PRODUCTS, LayerCall
+from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Fold, Layer
 from qat.numerics import weights
 from qat.numerics.activations import Factors, fake_quantize_dynamically
@@ -114,7 +114,7 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
     `grid` is that of a static layer's input.
     """
     x, weight, scale, geometry = call.input, operands.weight, operands.scale, call.geometry()
-    if layer.scheme not in ("static", "dynamic") or scale is None or (call.name not in PRODUCTS and not geometry):
+    if layer.scheme not in ("static", "dynamic") or scale is None or not (call.is_product or geometry):
         return None
     if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):
         return None

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from qat.engine.intercept.scope import Scope, Walker
+from qat.engine.intercept.mode import Walker
+from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
 from qat.engine.ops.custom import whole_module_op
 from qat.engine.ops.op import Arguments, Op

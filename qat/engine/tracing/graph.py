@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from qat.config.runtimes import Kind
 from qat.engine.intercept.site_lookup import Flow
-from qat.engine.ops.op import Op, Role
+from qat.engine.ops.op import Op, Role, Weighted
 
 #: (node, which of its outputs)
 Value = tuple[int, int]
@@ -81,6 +82,15 @@ class Node:
         if self.op is None:
             return "float"
         return "own_range" if self.op.role == "weighted" and self.weight is None else self.op.role
+
+    @property
+    def weighted(self) -> Weighted | None:
+        """The row's description of the weight, if this call has one that a file can store."""
+        return self.op.weighted if self.op is not None and self.weight is not None else None
+
+    @property
+    def kind(self) -> Kind | None:
+        return self.op.weighted.kind if self.op is not None and self.op.weighted is not None else None
 
     @property
     def module(self) -> str:

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from qat.engine.ops.op import Arguments
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.table import clamp_bounds
-from qat.engine.ops.weighted import PRODUCTS, LayerCall, stored_operands
+from qat.engine.ops.weighted import LayerCall, stored_operands
 from qat.engine.tracing.graph import Node, TracedBatchNorm, TracedRecurrence, TracedWeight
 from qat.engine.tracing.origins import Origins
 from qat.support.pytree import tensors_in
+from qat.support.torch_private import BatchNorm, own_buffers, own_parameters
 
 #: Attention masks use -inf, the float minimum or -10000.
 MASK_LEVEL = -9000.0
@@ -46,18 +47,19 @@ def _holds_mask(x: Tensor) -> bool:
 
 def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins) -> TracedWeight | None:
     """The op's weight, if it has one that the export can store: computed from no input."""
-    name = arguments.op.name
-    left = name == "matmul" and origins.of(arguments.get("other")).weight is None
+    row = arguments.op.weighted
+    assert row is not None
+    left = row.either_side and origins.of(arguments.get(row.weight)).weight is None
     input, weight, bias = stored_operands(arguments, left)
     weight_name = origins.of(weight).weight
     if weight_name is None or not weight.is_floating_point() or weight.numel() == 0:
         return None
     if input.layout != torch.strided or weight.layout != torch.strided:
         return None
-    if name in PRODUCTS and (weight.dim() != 2 or origins.of(input).weight is not None):
+    if row.kind == "product" and (weight.dim() != 2 or origins.of(input).weight is not None):
         return None
     # A fixed matrix, such as a grid of coordinates or a filter bank, cannot learn to live with rounding.
-    if name == "matmul" and weight_name not in origins.parameters:
+    if row.either_side and weight_name not in origins.parameters:
         return None
     shape = tuple(LayerCall(function, arguments, left).weight.shape)
     if bias is not None and (origins.of(bias).weight is None or bias.shape != shape[:1]):
@@ -78,11 +80,11 @@ def _recurrence(call: RecurrentCall, origins: Origins) -> TracedRecurrence | Non
 
 def _batch_norm(arguments: Arguments, module: nn.Module) -> TracedBatchNorm | None:
     """Where the op's tensors are, if it can fold: they are its module's, and fixed in eval mode."""
-    owned = {id(tensor): name for name, tensor in (*module._parameters.items(), *module._buffers.items())}
+    owned = {id(tensor): name for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items())}
     tensors = [arguments.get(name) for name in ("running_mean", "running_var", "weight", "bias")]
     if arguments.get("training") or any(t is not None and id(t) not in owned for t in tensors):
         return None
     names = tuple(None if tensor is None else owned[id(tensor)] for tensor in tensors)
     # A BN module that the model holds in eval mode today may be let loose later.
-    live = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    live = isinstance(module, BatchNorm)
     return TracedBatchNorm(names, float(arguments.get("eps", 1e-5)), arguments.get("input").dim(), live)

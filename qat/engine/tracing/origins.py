@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from qat.engine.tracing.graph import Value
+from qat.support.torch_private import version_of
 
 #: The node that stands for every parameter, buffer and other tensor that no traced op made.
 CONSTANT = 0
@@ -55,7 +56,3 @@ class Origins:
     def changed_through_alias(self, tensor: Tensor) -> bool:
         origin = self.of(tensor)
         return origin.weight is None and origin.version != version_of(tensor)
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version

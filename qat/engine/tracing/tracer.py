@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine.intercept.scope import Scope, Walker, following
+from qat.engine.intercept.mode import Walker
+from qat.engine.intercept.scope import Scope, following
 from qat.engine.intercept.site_lookup import module_label
 from qat.engine.ops.custom import whole_module_op
 from qat.engine.ops.op import Arguments, Op

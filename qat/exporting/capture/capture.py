@@ -1,9 +1,9 @@
 """Captures a prepared model as a graph with marker nodes."""
 
-import inspect
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
 from typing import Any
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.dynamic_shapes import Dimension, fresh
-from qat.exporting.capture.markers import Emitting, read_marker
+from qat.exporting.capture.free_len import keeping_len_free
+from qat.exporting.capture.markers import Marking, read_marker
 from qat.exporting.capture.operands import Freezing, Frozen
 from qat.exporting.interface.loaded_model import Shapes, metadata, weights_digest
 from qat.exporting.interface.packed_sequences import packing_symbolically, taking_lengths
@@ -28,6 +29,8 @@ _LARGEST_PROBE = 1025
 
 @dataclass
 class Captured:
+    """A network as one graph with markers, and all else that a writer needs."""
+
     #: It takes and returns flat tensors.
     program: torch.export.ExportedProgram
     frozen: Frozen
@@ -73,30 +76,8 @@ class _Flat(nn.Module):
         self.fill = lambda tensors: map_tensors(lambda _: next(tensors), example)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with packing_symbolically():
+        with packing_symbolically(self.network):
             return tuple(tensors_in(self.fill(iter(tensors))(taking_lengths(self.network))))
-
-
-def _running_as(simulation: Simulation, kind: Any, frozen: Frozen) -> AbstractContextManager[None]:
-    executions: Counter[int] = Counter()
-    return simulation.running_as(lambda owner, _: kind(owner, frozen, executions))
-
-
-def _symbolic_len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Tensor) and value.dim() else len(value)
-
-
-@contextmanager
-def _keeping_len_free(network: nn.Module) -> Iterator[None]:
-    """Python's `len(x)` must give an int, which would fix the batch size of `x.view(len(x), -1)`."""
-    forwards = (inspect.unwrap(type(module).forward) for module in network.modules())
-    namespaces = {id(space): space for f in forwards if (space := getattr(f, "__globals__", None))}
-    with ExitStack() as undo:
-        for space in namespaces.values():
-            if "len" not in space and not space.get("__name__", "").startswith("torch."):
-                space["len"] = _symbolic_len
-                undo.callback(space.pop, "len")
-        yield
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -120,13 +101,17 @@ def exporting() -> Iterator[None]:
 
 
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
-    """Export fixes those of the `free` dimensions that the model itself fixes."""
+    """Runs the network once for its numbers, and once under `torch.export` for its graph.
+
+    Those of the `free` dimensions that the model's own code fixes come out fixed.
+    """
     frozen = Frozen()
-    with _running_as(simulation, Freezing, frozen):
+    with simulation.handled_by(functools.partial(Freezing, simulation, frozen, Counter())):
         output = fresh(example)(taking_lengths(network))
     signature, tensors = Signature.of(network.forward, example, output), tuple(tensors_in(fresh(example)))
     auto = torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
-    with exporting(), _running_as(simulation, Emitting, frozen), _keeping_len_free(network):
+    marking = simulation.handled_by(functools.partial(Marking, frozen, Counter()))
+    with exporting(), marking, keeping_len_free(network):
         program = torch.export.export(_Flat(network, example).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
     return Captured(program, frozen, signature, example, output, simulation.plan.target, weights_digest(network))

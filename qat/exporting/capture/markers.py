@@ -1,22 +1,21 @@
-"""Runs of a prepared model that turn its quantizers and layers into marker nodes for `torch.export`.
+"""The handler that turns quantizers and layers into marker nodes, for `torch.export` to record.
 
 The markers carry no numbers. Each format makes both the int8 file and its float baseline out of them.
 """
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qat.engine.ops.op import Arguments, Op
+from qat.engine.ops.op import Op
 from qat.engine.ops.recurrent import RecurrentCall
-from qat.engine.ops.weighted import PRODUCTS, LayerCall, swap_channels
-from qat.engine.planning.plan import Layer, Site
-from qat.engine.simulation.forward import Run
-from qat.engine.simulation.simulation import Simulation
+from qat.engine.ops.weighted import LayerCall, swap_output_axis
+from qat.engine.planning.plan import Site
+from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
 from qat.exporting.capture.operands import Frozen
+from qat.support.torch_private import assume
 
 DOMAIN = "qat"
 #: Counts the recurrent calls among the executions, as those in float have no site.
@@ -37,63 +36,66 @@ def read_marker(node: torch.fx.Node) -> tuple[str, dict[str, int]] | None:
     return str(node.args[1]), dict(zip(settings["attr_keys"], settings["attr_ints"], strict=True))
 
 
-class Emitting(Run):
-    # The runtime picks an int8 kernel only where it sees each input's grid.
+class Marking(Handler):
+    """Emits the markers `Activation`, `Linear`, `Embedding`, `Weight`, `Bias` and `Recurrent`.
+
+    Any other op with a weight runs as itself on a `Weight` and a `Bias`, so a format needs only the float op for it.
+
+    Args:
+        frozen: The numbers of the same call, from `Freezing`.
+        executions: Counts how often each site has run.
+    """
+
+    # A runtime picks an int8 kernel only where it sees each input's grid.
     requantizes = True
 
-    def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
-        super().__init__(simulation, observing=False)
+    def __init__(self, frozen: Frozen, executions: Counter[int]) -> None:
         self.frozen, self.executions = frozen, executions
 
-    def _read_ranges(self) -> None:
-        """The markers need no ranges."""
-
-    def _allows_unknown(self, module: str, op: Op) -> bool:
+    def allows_unknown(self, op: Op) -> bool:
         # Libraries build their masks differently under export. The file is checked afterwards.
-        return op.role != "weighted" or super()._allows_unknown(module, op)
+        return op.role != "weighted"
 
-    def _fuses_clamp(self, quantizer: int) -> bool:
-        return False
-
-    def _write_back(self, target: Tensor, result: Tensor) -> Tensor:
+    def write_back(self, target: Tensor, result: Tensor) -> Tensor:
         target.copy_(result)
         return result
 
-    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
+    def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         return _marker("Activation", [x], x.shape, quantizer=quantizer)
 
-    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         key = {"site": site.id, "execution": self.executions[site.id]}
         frozen = self.frozen.layers[site.id, self.executions[site.id]]
         self.executions[site.id] += 1
-        if frozen.folded and layer.fold is not None:
-            self.folded.add(layer.fold.site)
-        call, shape = LayerCall(function, arguments, layer.left), frozen.operands.weight.shape
+        x, shape = call.input, frozen.operands.weight.shape
         if frozen.operands.factors is not None:
-            quantizer = site.inputs[0].quantizer
-            call.input = _marker("Activation", [call.input], call.input.shape, quantizer=quantizer, absorbed=1)
-        if call.name in PRODUCTS:
-            torch._check(call.input.shape[-1] == shape[1])
-            output = _marker("Linear", [call.input], (*call.input.shape[:-1], shape[0]), **key)
-            return call.finish_product(output)
-        if call.name == "embedding":
-            return _marker("Embedding", [call.input], (*call.input.shape, shape[1]), **key)
-        weight = _marker("Weight", [], (shape[1], shape[0], *shape[2:]) if frozen.swapped else shape, **key)
-        if call.transposed and not frozen.swapped:
-            weight = swap_channels(weight, call.groups)
-        bias = None if frozen.operands.bias is None else _marker("Bias", [], shape[:1], **key)
-        return call.run_stored(call.input, weight, bias)
+            # The weight has absorbed the factors, so this layer reads the input without them.
+            x = _marker("Activation", [x], x.shape, quantizer=site.inputs[0].quantizer, absorbed=1)
+        if call.is_product:
+            assume(x.shape[-1] == shape[1])
+            output = call.finish_product(_marker("Linear", [x], (*x.shape[:-1], shape[0]), **key))
+        elif call.row.kind == "lookup" and not call.row.sums_rows:
+            output = _marker("Embedding", [x], (*x.shape, shape[1]), **key)
+        else:
+            stored_shape = list(shape)
+            stored_shape[0], stored_shape[frozen.axis] = shape[frozen.axis], shape[0]
+            weight = _marker("Weight", [], stored_shape, **key)
+            if frozen.axis != call.weight_axis:
+                weight = swap_output_axis(weight, call.weight_axis, call.groups)
+            bias = None if frozen.operands.bias is None else _marker("Bias", [], shape[:1], **key)
+            output = call.run_stored(x, weight, bias)
+        return LayerOutput(output, frozen.folded)
 
-    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         """One marker for the whole op, in float too: torch would unroll it over the example's length."""
         x, lengths = call.input, call.batch_sizes
         x = lengths.unpacked(x) if lengths else x.transpose(0, 1) if call.batch_first else x
         for each in call.state:
-            torch._check(each.shape[-2] == x.shape[-2])
-        shapes: list[Any] = [[*x.shape[:-1], call.directions * call.sweeps[0].matrices[1].shape[1]]] * (
-            not call.is_cell
-        )
-        shapes += [list(each.shape) for each in call.state]
+            assume(each.shape[-2] == x.shape[-2])
+        shapes: list[Any] = [list(each.shape) for each in call.state]
+        if not call.is_cell:
+            hidden_size = call.sweeps[0].matrices[1].shape[1]
+            shapes.insert(0, [*x.shape[:-1], call.directions * hidden_size])
         outputs = torch.onnx.ops.symbolic_multi_out(
             f"{DOMAIN}::Recurrent",
             [x, *call.state, *([lengths.lengths] if lengths else [])],

@@ -1,4 +1,4 @@
-"""The numbers of one eval run of a prepared model, which the file will store."""
+"""The weights, biases and scales that one eval-mode pass uses, which the file will store."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,12 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.ops.recurrent import RecurrentCall, SweepTensors
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site, Sweep
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
+from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import Operands, simulate, without_factors
+from qat.numerics.grid import to_integers
+from qat.numerics.weights import entry_scales, group_multiples, per_group
 
 
 @dataclass
@@ -22,15 +25,46 @@ class FrozenLayer:
     layer: Layer
     operands: Operands
     folded: bool = False
-    #: Whether the op takes its output channels in dimension 1, as a transposed conv with one group does.
-    swapped: bool = False
-    #: The factors of its output's channels, which its scales absorb.
+    #: Where the file's weight has its output channels. The operands' weight has them first.
+    axis: int = 0
+    #: The equalization factors of its output's channels, which its scales absorb.
     divisors: Tensor | float = 1.0
 
     @property
     def float_weight(self) -> Tensor:
         """For an input that has no factors."""
         return without_factors(self.operands.weight, self.operands.factors)
+
+    def integers(self) -> tuple[Tensor, Tensor | None]:
+        """(the weight's integers, each group's multiple of its row's scale if there are groups). Both are fp32."""
+        weight, scale, spec = self.operands.weight.detach().float(), self.operands.scale, self.layer.spec
+        assert scale is not None
+        integers = to_integers(weight, entry_scales(weight, scale, spec), *spec.integer_range)
+        return integers, None if spec.group_size is None else group_multiples(weight, scale, spec)
+
+    def row_integers(self) -> Tensor:
+        """The weight in units of its row's scale."""
+        integers, multiples = self.integers()
+        return integers if multiples is None else integers * per_group(multiples, integers, self.layer.spec)
+
+
+@dataclass
+class FrozenSweep:
+    """One direction of one layer of a recurrent op, as a file's lowering needs it."""
+
+    tensors: SweepTensors
+    backward: bool
+    #: Its matrices. There are none if the op stays in float.
+    layers: list[FrozenLayer]
+    #: How it multiplies: a scheme's name, or `float`.
+    scheme: str
+    #: By the name of a point in the cell: its quantizer.
+    quantizers: dict[str, int]
+    split_gates: bool
+
+    @property
+    def projects(self) -> bool:
+        return len(self.tensors.matrices) > 2
 
 
 @dataclass
@@ -45,35 +79,53 @@ class FrozenRecurrence:
         inputs = (entry.quantizer for matrix in self.matrices.values() for entry in matrix.site.inputs)
         return {*inputs, *(quantizer for sweep in self.sweeps for _, quantizer in sweep.points)}
 
+    def sweep(self, index: int, quantized: bool) -> FrozenSweep:
+        """Without `quantized`, it is the sweep of the float baseline."""
+        plan = self.sweeps[index] if self.sweeps else None
+        layers = [self.matrices[id] for id in plan.matrices] if plan else []
+        return FrozenSweep(
+            self.call.sweeps[index],
+            backward=index % self.call.directions == 1,
+            layers=layers,
+            scheme=layers[0].layer.scheme if layers and quantized else "float",
+            quantizers=dict(plan.points) if plan and quantized else {},
+            split_gates=plan is not None and plan.split_gates,
+        )
+
 
 @dataclass
 class Frozen:
+    """Everything that one call of the network used."""
+
     #: By site and by how often that site had run before.
     layers: dict[tuple[int, int], FrozenLayer] = field(default_factory=dict)
     recurrences: list[FrozenRecurrence] = field(default_factory=list)
 
 
-class Freezing(Run):
-    """An ordinary eval run that keeps each layer's operands, however the model computed its weight."""
+class Freezing(Wrapper):
+    """An ordinary eval-mode pass that keeps each layer's operands, however the model computed its weight.
+
+    `executions` counts how often each site has run. One call of the network may be several passes, which share it.
+    """
 
     def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
-        super().__init__(simulation, observing=False)
-        self.frozen, self.executions = frozen, executions
+        self.quantizing, self.frozen, self.executions = Quantizing(simulation), frozen, executions
+        super().__init__(self.quantizing)
 
-    def apply_layer(self, site: Site, layer: Layer, call: LayerCall, affine: Any, folds: bool) -> Tensor:
-        operands = self.resolve(site, layer, call.weight, call.bias, affine, folds)
-        swapped = call.transposed and call.groups == 1
-        self.frozen.layers[site.id, self.executions[site.id]] = FrozenLayer(site, layer, operands, folds, swapped)
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
+        assert site.layer is not None
+        operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
+        # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
+        axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
+        self.frozen.layers[site.id, self.executions[site.id]] = FrozenLayer(site, site.layer, operands, may_fold, axis)
         self.executions[site.id] += 1
-        return simulate(layer, call, operands)
+        return LayerOutput(simulate(site.layer, call, operands), may_fold)
 
-    def _recurrent(self, site: Site | None, call: RecurrentCall) -> Any:
-        sweeps, matrices = site.sweeps if site else (), {}
-        for sweep, tensors in zip(sweeps, call.sweeps, strict=False):
-            for id, weight in zip(sweep.matrices, tensors.matrices, strict=True):
-                matrix = self.index.active[id]
-                assert matrix.layer is not None
-                operands = self.resolve(matrix, matrix.layer, weight, None, None, False)
-                matrices[id] = FrozenLayer(matrix, matrix.layer, operands)
-        self.frozen.recurrences.append(FrozenRecurrence(call, sweeps, matrices))
-        return super()._recurrent(site, call)
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
+        matrices = {
+            matrix.id: FrozenLayer(matrix, matrix.layer, self.quantizing.operands(matrix, weight))
+            for matrix, weight in matrices_of(self.quantizing.state, site, call)
+            if matrix.layer is not None
+        }
+        self.frozen.recurrences.append(FrozenRecurrence(call, site.sweeps if site else (), matrices))
+        return self.inner.recurrent(site, call, quantize)

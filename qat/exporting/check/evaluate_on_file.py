@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from qat.config.names import lineage
 from qat.engine.simulation.simulation import simulation_of
-from qat.exporting.candidate import write_candidate
-from qat.exporting.check.agreement import Agreement
-from qat.exporting.check.open_file import OpenFile
+from qat.exporting.agreement import Agreement
+from qat.exporting.open_file import OpenFile
+from qat.exporting.write import write_candidate
 from qat.support.errors import ExportError
 from qat.support.examples import Example, batch_size
 from qat.support.overriding import overriding

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qat.engine.planning.plan import Plan
-from qat.exporting.interface.loaded_model import Kernels
+from qat.exporting.interface.loaded_model import OpCounts
 
 _FLOAT_PRODUCTS = ("conv", "gemm", "matmul", "fullyconnected", "linear", "addmm", "lstm", "gru", "rnn")
 #: Below this many channels, int8 kernels do not fill their vector registers.
@@ -31,7 +31,7 @@ def median_ms(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:
     return {name: 1000 * statistics.median(samples) for name, samples in times.items()}
 
 
-def why_slower(plan: Plan, kernels: Kernels, latency_ms: dict[str, float]) -> str:
+def why_slower(plan: Plan, kernels: OpCounts, latency_ms: dict[str, float]) -> str:
     layers = [site.layer for site in plan.sites if site.layer]
     narrow = sum(layer.shape[0] < _NARROW for layer in layers)
     in_float = {op: n for op, n in kernels["float"].items() if any(word in op.lower() for word in _FLOAT_PRODUCTS)}

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
-from qat.exporting.candidate import Candidate
+from qat.config.limits import Limits
+from qat.config.runtimes import RUNTIMES
+from qat.exporting.agreement import Agreement
 from qat.exporting.check import latency
-from qat.exporting.check.agreement import Agreement
 from qat.exporting.check.evaluate_on_file import Serving
 from qat.exporting.check.task import Task, score
 from qat.exporting.formats import NO_KERNELS, open_in
-from qat.exporting.report import FORMAT_VERSION, VARIANTS, Limits, Report
+from qat.exporting.report import FORMAT_VERSION, VARIANTS, Report
+from qat.exporting.write import Candidate
 from qat.support.distributed import Ranks
 from qat.support.errors import ExportError, RankError
 from qat.support.examples import Example
@@ -79,8 +81,8 @@ class Verification:
 
     def _notes(self, candidate: Candidate, runtime: str, checked: dict[str, Any]) -> list[str]:
         times, notes = checked["latency_ms"], []
-        if runtime == "torch":
-            notes.append(NO_KERNELS)
+        if RUNTIMES[runtime].kernels is None:
+            notes.append(NO_KERNELS if runtime == "torch" else f"{runtime} has no int8 kernels.")
         elif times["int8"] > times["float"]:
             notes.append(latency.why_slower(candidate.file.simulation.plan, checked["ops"], times))
         if (0, 0) not in candidate.captured.free:

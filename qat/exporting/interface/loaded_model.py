@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from qat.support.examples import Example
 FORMAT_VERSION = 1
 METADATA_KEY = "qat"
 #: Op counts by what they compute in: `int8`, `float` and `conversions`.
-Kernels = dict[str, dict[str, int]]
+OpCounts = dict[str, dict[str, int]]
 #: By input: a number for each fixed size, and a name for each free one.
 Shapes = dict[str, list[int | str]]
 
@@ -38,9 +40,25 @@ def weights_digest(network: nn.Module) -> str:
     return digest.hexdigest()
 
 
-class ExportedModel:
-    """A subclass is one runtime."""
+def counted(ops: Iterable[tuple[str, str]]) -> OpCounts:
+    """From pairs of (`int8`, `float` or `conversions`, the op's name). The most frequent ops come first."""
+    counts: dict[str, Counter[str]] = {"int8": Counter(), "float": Counter(), "conversions": Counter()}
+    for kind, name in ops:
+        counts[kind][name] += 1
+    return {kind: dict(counter.most_common()) for kind, counter in counts.items()}
 
+
+class LoadedModel(ABC):
+    """An exported file in one runtime. It is called like the model that it came from.
+
+    A runtime is a subclass whose constructor takes the path, and which has `version`, `run` and `kernels`.
+
+    Args:
+        path: The file.
+        stored: The text that the file holds under `METADATA_KEY`, or None if it has none.
+    """
+
+    #: The runtime's own, for the report.
     version: str
 
     def __init__(self, path: Path, stored: str | None) -> None:
@@ -60,13 +78,13 @@ class ExportedModel:
         #: A runtime checks most sizes itself, but a loop would broadcast a state of another batch size.
         self.checks_sizes: bool = document["recurrent"]
 
+    @abstractmethod
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """From the file's inputs to its outputs, both in order."""
-        raise NotImplementedError
 
-    def kernels(self, tensors: Sequence[Tensor]) -> Kernels:
-        """What really runs, after the runtime's own optimizations."""
-        raise NotImplementedError
+    @abstractmethod
+    def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
+        """What really runs, after the runtime's own optimizations. `counted` builds the result."""
 
     def inputs(self, example: Example) -> list[Tensor]:
         return [x.detach().cpu().float() if x.is_floating_point() else x.cpu() for x in self.signature.feeds(example)]

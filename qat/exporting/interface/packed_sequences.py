@@ -1,9 +1,9 @@
 """Packed sequences in a file, which has no such thing: they travel padded, with their lengths."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,9 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.overrides import TorchFunctionMode
 
 from qat.support.examples import Example
+from qat.support.overriding import overriding
 from qat.support.pytree import map_tensors
+from qat.support.torch_private import PACK, PAD, assume
 
 
 class Padded(NamedTuple):
@@ -62,7 +64,7 @@ class Lengths:
 
 def _pack(x: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Lengths]:
     x = x.transpose(0, 1) if batch_first else x
-    torch._check(x.shape[1] == lengths.shape[0])
+    assume(x.shape[1] == lengths.shape[0])
     stand_in = Lengths(lengths, x.shape[0])
     return stand_in.unpacked(x.flatten(0, 1)).flatten(0, 1), stand_in
 
@@ -71,8 +73,8 @@ def _pad(data: Tensor, stand_in: Lengths, batch_first: bool, fill: float, total:
     x = stand_in.unpacked(data, fill)
     if isinstance(total, int) and total == 0:
         longest: Any = stand_in.lengths.max().item()
-        torch._check(longest >= 1)
-        torch._check(longest <= x.shape[0])
+        assume(longest >= 1)
+        assume(longest <= x.shape[0])
         x = x[:longest]
     else:
         x = nn.functional.pad(x, (0, 0) * (x.dim() - 1) + (0, total - x.shape[0]), value=fill)
@@ -83,17 +85,20 @@ class _StandingIn(TorchFunctionMode):
     """Replaces torch's two ops, whose shapes depend on the lengths' values."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        stand_ins: dict[Any, Any] = {torch._pack_padded_sequence: _pack, torch._pad_packed_sequence: _pad}
+        stand_ins: dict[Any, Any] = {PACK: _pack, PAD: _pad}
         return stand_ins.get(func, func)(*args, **(kwargs or {}))
 
 
 @contextmanager
-def packing_symbolically() -> Iterator[None]:
-    def unless_packed(check: Callable[..., None]) -> Callable[..., None]:
+def packing_symbolically(network: nn.Module) -> Iterator[None]:
+    """Under `torch.export`: the network's packed sequences become padded ones with their `Lengths`."""
+
+    def check_unless_packed(layer: Any, x: Tensor, hidden: Any, sizes: Any) -> None:
         """nn's check of a packed call turns the batch size into an int. The eager run has passed that check."""
-        return lambda self, x, hidden, sizes: None if isinstance(sizes, Lengths) else check(self, x, hidden, sizes)
+        if not isinstance(sizes, Lengths):
+            type(layer).check_forward_args(layer, x, hidden, sizes)
 
     with _StandingIn(), ExitStack() as undo:
-        for kind in (nn.RNNBase, nn.LSTM):
-            undo.enter_context(mock.patch.object(kind, "check_forward_args", unless_packed(kind.check_forward_args)))
+        for layer in (module for module in network.modules() if isinstance(module, nn.RNNBase)):
+            undo.enter_context(overriding(layer, check_forward_args=functools.partial(check_unless_packed, layer)))
         yield

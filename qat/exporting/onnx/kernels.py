@@ -1,11 +1,11 @@
 """Which kernels are in a graph that ONNX Runtime has optimized."""
 
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 
-from qat.exporting.interface.loaded_model import Kernels
+from qat.exporting.interface.loaded_model import OpCounts, counted
 
 _INTEGER_PRODUCTS = {
     *("QGemm", "MatMulInteger", "MatMulIntegerToFloat", "ConvInteger"),
@@ -14,21 +14,19 @@ _INTEGER_PRODUCTS = {
 _CONVERSIONS = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 
 
-def count_kernels(path: Path) -> Kernels:
+def count_kernels(path: Path) -> OpCounts:
     """Arithmetic on shapes is left out."""
-    counts: dict[str, Counter[str]] = {"int8": Counter(), "float": Counter(), "conversions": Counter()}
-    _count(onnx.load(path, load_external_data=False).graph, {}, counts)
-    return {kind: dict(counter.most_common()) for kind, counter in counts.items()}
+    return counted(_kernels_in(onnx.load(path, load_external_data=False).graph, {}))
 
 
-def _count(graph: onnx.GraphProto, kinds: dict[str, str], counts: dict[str, Counter[str]]) -> None:
-    """A loop's body counts once, and both branches count."""
+def _kernels_in(graph: onnx.GraphProto, kinds: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """`kinds` says of each value whether it is `int8`, `float` or a `shape`. A loop's body counts once."""
     bytes_ = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
     kinds.update({t.name: "int8" if t.data_type in bytes_ else "shape" for t in graph.initializer})
     for node in graph.node:
         if bodies := [attribute.g for attribute in node.attribute if attribute.HasField("g")]:
             for body in bodies:
-                _count(body, kinds, counts)
+                yield from _kernels_in(body, kinds)
             continue
         op, inputs = node.op_type, [kinds.get(name, "float") for name in node.input if name]
         if op in _CONVERSIONS or (op == "Cast" and inputs[0] == "int8"):
@@ -43,4 +41,4 @@ def _count(graph: onnx.GraphProto, kinds: dict[str, str], counts: dict[str, Coun
             {name: gives if i == 0 or op not in _CONVERSIONS else "shape" for i, name in enumerate(node.output)}
         )
         if runs != "shape":
-            counts[runs][op] += 1
+            yield runs, op

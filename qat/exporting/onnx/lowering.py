@@ -73,7 +73,7 @@ class FloatLowering:
 
     def weight(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
         weight = frozen.operands.weight
-        return build.constant(weight.transpose(0, 1) if frozen.swapped else weight)
+        return build.constant(weight.transpose(0, frozen.axis))
 
     def bias(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
         return build.constant(frozen.operands.bias, name="bias")
@@ -138,7 +138,7 @@ class Int8Lowering(FloatLowering):
         return build("DequantizeLinear", *self._quantized(build, quantizer, x))
 
     def weight(self, build: Builder, frozen: FrozenLayer) -> ir.Value:
-        axis, on_kernel = int(frozen.swapped), False
+        axis, on_kernel = frozen.axis, False
         if frozen.layer.scheme == "float16":
             halves = to_float16(frozen.operands.weight).transpose(0, axis)
             weight = build("Cast", build.constant(halves, name=frozen.layer.weight), to=_FLOAT)

@@ -44,14 +44,15 @@ class _Sweep(Cell):
     """One direction of one layer. Sequences are (time, batch, features), and states (batch, features)."""
 
     def __init__(self, lowering: Any, frozen: FrozenRecurrence, index: int, lengths: Any) -> None:
-        plan = frozen.sweeps[index] if frozen.sweeps else None
-        self.lowering, self.lengths, self.tensors = lowering, lengths, frozen.call.sweeps[index]
-        self.layers = [frozen.matrices[id] for id in plan.matrices] if plan else []
-        self.scheme = self.layers[0].layer.scheme if self.layers and lowering.quantizes else "float"
-        self.quantizers = dict(plan.points) if plan and lowering.quantizes else {}
-        projects, split_gates = len(self.tensors.matrices) > 2, plan is not None and plan.split_gates
-        super().__init__(frozen.call.kind, projects, self.quantizers, split_gates)
-        self.backward = index % frozen.call.directions == 1
+        sweep = frozen.sweep(index, lowering.quantizes)
+        super().__init__(frozen.call.kind, sweep.projects, sweep.quantizers, sweep.split_gates)
+        self.lowering, self.lengths, self.quantizers = lowering, lengths, sweep.quantizers
+        self.tensors, self.layers, self.scheme, self.backward = (
+            sweep.tensors,
+            sweep.layers,
+            sweep.scheme,
+            sweep.backward,
+        )
         #: In a loop over padded input: 1 for the sequences that have this step, and 0 for the others.
         self.running: _Term | None = None
         self.units = len(self.tensors.matrices[0]) // len(GATES[self.kind])
@@ -194,13 +195,11 @@ def lower_recurrence(lowering: Any, build: Builder, frozen: FrozenRecurrence) ->
     x, state, lengths = inputs[0], inputs[1 : 1 + len(call.state)], (*inputs, None)[1 + len(call.state)]
     if call.is_cell:
         return _Sweep(lowering, frozen, 0, None).once(build, x, state)
-    finals = []
-    for layer in call.layers():
-        outputs = []
-        for index in layer:
-            first = [build("Gather", each, build.indices(index)) for each in state]
-            *last, output = _Sweep(lowering, frozen, index, lengths).run(build, x, first)
-            finals.append([build("Unsqueeze", each, build.indices([0])) for each in last])
-            outputs.append(output)
-        x = build("Concat", *outputs, axis=2) if len(outputs) > 1 else outputs[0]
-    return [x, *(build("Concat", *each, axis=0) for each in zip(*finals, strict=True))]
+
+    def sweep(index: int, x: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
+        first = [build("Gather", each, build.indices(index)) for each in state]
+        *last, output = _Sweep(lowering, frozen, index, lengths).run(build, x, first)
+        return output, [build("Unsqueeze", each, build.indices([0])) for each in last]
+
+    x, states = call.run_sweeps(x, sweep, lambda both: build("Concat", *both, axis=2))
+    return [x, *(build("Concat", *each, axis=0) for each in states)]

@@ -7,8 +7,7 @@ from qat.config.targets import target_named
 from qat.engine.planning.plan import Plan
 from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.onnx.builder import Builder
-from qat.numerics.grid import to_integers
-from qat.numerics.weights import group_multiples, per_row, weight_steps
+from qat.numerics.weights import per_row
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -17,17 +16,15 @@ class StoredWeight:
     """The weight is `(integers - zero) * scale`, with one scale for each output channel."""
 
     def __init__(self, frozen: FrozenLayer, plan: Plan) -> None:
-        layer, weight, scale = frozen.layer, frozen.operands.weight.detach().float(), frozen.operands.scale
+        layer, scale = frozen.layer, frozen.operands.scale
         assert scale is not None
         self.name, self.spec, self.scale = layer.weight, layer.spec, scale / frozen.divisors
-        lowest, highest = layer.spec.integer_range
-        self.values = to_integers(weight, weight_steps(weight, scale, layer.spec), lowest, highest)
-        self.multiples = None if layer.spec.group_size is None else group_multiples(weight, scale, layer.spec)
+        self.values, self.multiples = frozen.integers()
         grid = plan.quantizers[frozen.site.inputs[0].quantizer].spec if frozen.site.inputs else None
         #: Whether the runtime multiplies these integers by those of an activation.
         self.multiplied = layer.scheme == "dynamic" or (grid is not None and not grid.wide)
         # uint8 x uint8 kernels never saturate.
-        peak = max(-lowest, highest)
+        peak = max(map(abs, layer.spec.integer_range))
         unsigned = self.multiplied and target_named(plan.target).overflows(grid.steps if grid else 255, peak)
         self.dtype, self.zero = (torch.uint8, 128) if unsigned else (torch.int8, 0)
 
@@ -41,7 +38,9 @@ class StoredWeight:
             group_of = build.indices(torch.arange(self.values.shape[1]) // (self.spec.group_size or 1))
             multiples = self.multiples.view(*self.multiples.shape, *[1] * (values.dim() - 2)).transpose(0, axis)
             small = build("Cast", build.constant(multiples.to(torch.uint8), name="multiples"), to=_FLOAT)
-            stored = build("Mul", build("Cast", stored, to=_FLOAT), build("Gather", small, group_of, axis=1 - axis))
+            stored = build(
+                "Mul", build("Cast", stored, to=_FLOAT), build("Gather", small, group_of, axis=int(axis != 1))
+            )
         return build("Cast", stored, to=ir.DataType.INT8) if packs or self.multiples is not None else stored
 
     def floats(self, build: Builder, axis: int = 0) -> ir.Value:

@@ -1,5 +1,7 @@
 """Turns a captured model into an ONNX file."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.capture import Captured, exporting
+from qat.exporting.capture.operands import Frozen
 from qat.exporting.interface.loaded_model import METADATA_KEY
 from qat.exporting.onnx.lowering import FloatLowering, Int8Lowering
 from qat.support.errors import ExportError
@@ -15,6 +18,8 @@ from qat.support.errors import ExportError
 OPSET = 21
 #: Protocol buffers, and so a single ONNX file, end at 2 GiB.
 LARGEST_FILE = 2**31 - 2**24
+#: For an op that torch's exporter does not know: a function that builds it in float from onnxscript's ops.
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 def _name_dimensions(model: ir.Model, captured: Captured) -> None:
@@ -26,16 +31,32 @@ def _name_dimensions(model: ir.Model, captured: Captured) -> None:
             value.shape = ir.Shape([int(str(n)) if str(n).isdigit() else names.get(str(n), n) for n in value.shape])
 
 
-class Writer:
-    def __init__(self, captured: Captured, simulation: Simulation) -> None:
-        self.frozen, self.simulation, signature = captured.frozen, simulation, captured.signature
-        names: dict[str, Any] = {"input_names": signature.inputs, "output_names": signature.outputs}
-        with exporting():
-            exported = torch.onnx.export(captured.program, dynamo=True, opset_version=OPSET, verbose=False, **names)
-        assert exported is not None
-        self.marked = exported.model
-        self.marked.metadata_props[METADATA_KEY] = captured.metadata
-        _name_dimensions(self.marked, captured)
+def make_writer(captured: Captured, simulation: Simulation) -> "OnnxWriter":
+    """Runs torch's ONNX exporter, which keeps the markers as they are."""
+    signature = captured.signature
+    with exporting():
+        exported = torch.onnx.export(
+            captured.program,
+            dynamo=True,
+            opset_version=OPSET,
+            verbose=False,
+            input_names=signature.inputs,
+            output_names=signature.outputs,
+            custom_translation_table=dict(LOWERINGS),
+        )
+    assert exported is not None
+    exported.model.metadata_props[METADATA_KEY] = captured.metadata
+    _name_dimensions(exported.model, captured)
+    return OnnxWriter(exported.model, captured.frozen, simulation)
+
+
+@dataclass
+class OnnxWriter:
+    """The `Writer` of ONNX files."""
+
+    marked: ir.Model
+    frozen: Frozen
+    simulation: Simulation
 
     def write(self, path: Path) -> None:
         model = Int8Lowering(self.marked, self.frozen, self.simulation).lower()

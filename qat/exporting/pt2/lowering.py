@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +14,15 @@ from qat.exporting.capture.operands import Frozen, FrozenLayer
 from qat.exporting.pt2.recurrent import run_recurrence
 from qat.numerics.activations import round_to_own_grid
 from qat.numerics.grid import HIGHEST, to_integers
-from qat.numerics.weights import fake_quantize_weight, per_row, to_float16
+from qat.numerics.weights import per_row, to_float16
 
 
 class _Walk(fx.Interpreter):
     def __init__(self, marked: fx.GraphModule, lowering: "FloatLowering") -> None:
         super().__init__(marked)
         self.lowering = lowering
+        #: By id, for a tensor that is known to lie on a grid: (itself, the quantizer, itself without factors).
+        self.rounded: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lowering.kept(target) if target in self.lowering.names else super().get_attr(target, args, kwargs)
@@ -63,11 +64,16 @@ class FloatLowering(nn.Module):
 
     def keep(self, key: Any, tensor: Tensor | None) -> None:
         """Equal tensors are stored once, so that tied weights stay one."""
-        if tensor is not None:
-            alike = (n for n, t in self.named_buffers() if t.shape == tensor.shape and t.dtype == tensor.dtype)
-            name = next((n for n in alike if torch.equal(self.get_buffer(n), tensor)), f"tensor_{len(self.names)}")
+        if tensor is None:
+            return
+        alike = (
+            name for name, held in self.named_buffers() if (held.shape, held.dtype) == (tensor.shape, tensor.dtype)
+        )
+        name = next((name for name in alike if torch.equal(self.get_buffer(name), tensor)), None)
+        if name is None:
+            name = f"tensor_{len(self.names)}"
             self.register_buffer(name, tensor.detach().clone(memory_format=torch.contiguous_format))
-            self.names[key] = name
+        self.names[key] = name
 
     def kept(self, key: Any) -> Any:
         return self.get_buffer(self.names[key]) if key in self.names else None
@@ -77,7 +83,10 @@ class FloatLowering(nn.Module):
         self.keep((id(layer), "bias"), layer.operands.bias)
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
-        return self.walk.run(*tensors, enable_io_processing=False)
+        try:
+            return self.walk.run(*tensors, enable_io_processing=False)
+        finally:
+            self.walk.rounded.clear()
 
     def activation(self, x: Tensor, quantizer: int, absorbed: int = 0) -> Tensor:
         return x
@@ -85,7 +94,7 @@ class FloatLowering(nn.Module):
     def weight(self, layer: FrozenLayer) -> Tensor:
         weight, scale = self.kept((id(layer), "weight")).float(), self.kept((id(layer), "scale"))
         weight = weight if scale is None else weight * scale
-        return weight.transpose(0, 1) if layer.swapped else weight
+        return weight.transpose(0, layer.axis) if layer.axis else weight
 
     def bias(self, layer: FrozenLayer) -> Tensor | None:
         return self.kept((id(layer), "bias"))
@@ -117,16 +126,9 @@ class Int8Lowering(FloatLowering):
         if scale is None:
             self.keep((id(layer), "weight"), to_float16(weight))
         else:
-            rounded = fake_quantize_weight(weight, scale, layer.layer.spec)
-            self.keep((id(layer), "weight"), (rounded / per_row(scale, weight)).round().to(torch.int8))
+            self.keep((id(layer), "weight"), layer.row_integers().to(torch.int8))
             self.keep((id(layer), "scale"), per_row(scale, weight))
         self.keep((id(layer), "bias"), simulated_bias(layer.operands))
-
-    def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
-        #: For a tensor that is known to lie on a grid: (itself, the quantizer, itself without factors).
-        known: dict[int, tuple[Tensor, int, Tensor]] = {}
-        with mock.patch.object(self, "rounded", known, create=True):
-            return super().forward(*tensors)
 
     def on_grid(self, x: Tensor, quantizer: int) -> Tensor:
         scale, lowest, highest = self.grids[quantizer]
@@ -137,7 +139,7 @@ class Int8Lowering(FloatLowering):
             factors = self.factors.get(quantizer)
             return y if factors is None else y * factors._replace(values=self.kept((which, quantizer))).over(y)
 
-        rounded: Any = self.rounded
+        rounded = self.walk.rounded
         _, known, scaled = rounded.get(id(x), (x, None, x))
         if known != quantizer:
             scaled = self.on_grid(times(x, "inverse"), quantizer)

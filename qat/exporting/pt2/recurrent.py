@@ -17,15 +17,14 @@ class _Sweep(TensorCell):
     """One direction of one layer. Sequences are (time, batch, features), and states (batch, features)."""
 
     def __init__(self, lowering: Any, frozen: FrozenRecurrence, index: int) -> None:
-        plan, tensors = frozen.sweeps[index] if frozen.sweeps else None, frozen.call.sweeps[index]
-        layers = [frozen.matrices[id] for id in plan.matrices] if plan else []
-        self.quantizers = dict(plan.points) if plan and lowering.quantizes else {}
-        super().__init__(frozen.call.kind, len(tensors.matrices) > 2, self.quantizers, bool(plan and plan.split_gates))
-        self.lowering, self.backward = lowering, index % frozen.call.directions == 1
-        self.weights = list(map(lowering.weight, layers)) or [lowering.kept(id(each)) for each in tensors.matrices]
-        self.biases = [*(lowering.kept(id(bias)) for bias in tensors.biases), None]
-        self.dynamic = bool(layers) and lowering.quantizes and layers[0].layer.scheme == "dynamic"
-        self.input = layers[0].site.inputs if layers and lowering.quantizes else ()
+        sweep = frozen.sweep(index, lowering.quantizes)
+        super().__init__(frozen.call.kind, sweep.projects, sweep.quantizers, sweep.split_gates)
+        self.lowering, self.quantizers, self.backward = lowering, sweep.quantizers, sweep.backward
+        self.weights = [lowering.weight(layer) for layer in sweep.layers]
+        self.weights = self.weights or [lowering.kept(id(matrix)) for matrix in sweep.tensors.matrices]
+        self.biases = [*(lowering.kept(id(bias)) for bias in sweep.tensors.biases), None]
+        self.dynamic = sweep.scheme == "dynamic"
+        self.input = sweep.layers[0].site.inputs if sweep.scheme == "static" else ()
 
     def linear(self, which: int, x: Tensor) -> Tensor:
         return F.linear(round_to_own_grid(x) if self.dynamic else x, self.weights[which], self.biases[which])
@@ -66,11 +65,12 @@ def run_recurrence(lowering: Any, frozen: FrozenRecurrence, inputs: Sequence[Ten
     call = frozen.call
     x, state, lengths = inputs[0], inputs[1 : 1 + len(call.state)], (*inputs, None)[1 + len(call.state)]
     if call.is_cell:
-        sweep = _Sweep(lowering, frozen, 0)
-        return sweep.step(*sweep.start(x, state))
-    finals: list[Sequence[Tensor]] = []
-    for layer in call.layers():
-        results = [_Sweep(lowering, frozen, i).run(x, [each[i] for each in state], lengths) for i in layer]
-        finals += [last for last, _ in results]
-        x = torch.cat([outputs for _, outputs in results], dim=2)
-    return [x, *map(torch.stack, zip(*finals, strict=True))]
+        cell = _Sweep(lowering, frozen, 0)
+        return cell.step(*cell.start(x, state))
+
+    def sweep(index: int, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        last, output = _Sweep(lowering, frozen, index).run(x, [each[index] for each in state], lengths)
+        return output, last
+
+    x, states = call.run_sweeps(x, sweep, lambda both: torch.cat(both, dim=2))
+    return [x, *map(torch.stack, states)]

@@ -2,6 +2,8 @@
 
 import inspect
 import io
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,9 @@ from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.interface.loaded_model import METADATA_KEY
 from qat.exporting.pt2.lowering import FloatLowering, Int8Lowering
 from qat.support.pytree import map_tensors, members, tensors_in
+
+#: For an op outside `torch.ops.aten`, which is all that a file may hold: a function that computes it from those.
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 def _plain(value: Any) -> Any:
@@ -48,13 +53,21 @@ def _drop_dead_code(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-class Writer:
-    def __init__(self, captured: Captured, simulation: Simulation) -> None:
-        self.captured, self.simulation = captured, simulation
-        with exporting():
-            # With no decompositions, this only removes in-place ops and inlines no_grad and autocast blocks.
-            self.marked = captured.program.run_decompositions({}).module(check_guards=False)
-        _drop_dead_code(self.marked)
+def make_writer(captured: Captured, simulation: Simulation) -> "Pt2Writer":
+    with exporting():
+        # Besides the lowerings, this only removes in-place ops and inlines no_grad and autocast blocks.
+        marked = captured.program.run_decompositions(dict(LOWERINGS)).module(check_guards=False)
+    _drop_dead_code(marked)
+    return Pt2Writer(marked, captured, simulation)
+
+
+@dataclass
+class Pt2Writer:
+    """The `Writer` of `.pt2` files."""
+
+    marked: fx.GraphModule
+    captured: Captured
+    simulation: Simulation
 
     def write(self, path: Path) -> None:
         self._save(Int8Lowering(self.marked, self.captured.frozen, self.simulation), path)

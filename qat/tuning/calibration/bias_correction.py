@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from qat.engine.ops.op import Arguments
-from qat.engine.ops.weighted import PRODUCTS, LayerCall
+from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
 from qat.engine.simulation import weighted
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
 from qat.support.distributed import over_ranks
 from qat.tuning.calibration.measuring import by_channel
@@ -29,18 +29,22 @@ _DEPTHS = (0, 0.125, 0.33, 1)
 
 def _mean_response(call: LayerCall, weight: Tensor) -> Tensor:
     """The mean of each output channel with this weight and no bias. A layer is linear, so one input will do."""
-    if call.name in PRODUCTS:
+    if call.is_product:
         return weight.float() @ call.input.reshape(-1, weight.shape[1]).mean(0, dtype=torch.float32)
-    other, x = copy.copy(call), call.input if call.input.dim() == weight.dim() else call.input[None]
+    other = copy.copy(call)
     other.arguments = Arguments(call.arguments.op, tuple(call.arguments.args), call.arguments.kwargs)
-    return other.run(x.mean(0, keepdim=True), weight, weight.new_zeros(len(weight))).flatten(2).mean((0, 2)).float()
+    no_bias = weight.new_zeros(len(weight))
+    if call.row.channel_axis is not None:  # In another layout than torch's usual one, the batch axis is not known.
+        return by_channel(other.run(call.input, weight, no_bias), call.row.channel_axis).mean((0, 2)).float()
+    batch = call.input if call.input.dim() == weight.dim() else call.input[None]
+    return other.run(batch.mean(0, keepdim=True), weight, no_bias).flatten(2).mean((0, 2)).float()
 
 
 class BiasCorrection:
     """Each batch runs twice: through `weigh` and `remember` in float, and then through `correct` quantized."""
 
     def __init__(self, simulation: Simulation, batches: int) -> None:
-        self.run, self.batches = Run(simulation, observing=False), batches
+        self.quantizing, self.batches = Quantizing(simulation), batches
         zeros, channels = simulation.ranges.state.new_zeros, simulation.adjustments.correctable
         #: By site: each channel's summed error, and last the number of terms in each sum.
         self.own, self.so_far = ({site: zeros(size + 1) for site, size in channels.items()} for _ in range(2))
@@ -49,7 +53,7 @@ class BiasCorrection:
     def weigh(self, site: Site, call: LayerCall) -> None:
         if site.layer is None or site.id not in self.own or not call.input.numel():
             return
-        operands = self.run.resolve(site, site.layer, call.weight, None, self.run.affine(site.layer, False), False)
+        operands = self.quantizing.operands(site, call.weight)
         error = _mean_response(call, call.weight - weighted.simulated_weight(site.layer, operands))
         if error.isfinite().all():
             self.own[site.id] += call.input.numel() * torch.cat((error, error.new_ones(1)))

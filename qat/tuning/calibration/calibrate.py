@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.prepare import Model, unwrapped
+from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.numerics.activations import as_observed, extremes
 from qat.numerics.fitting import clipping
@@ -72,15 +73,16 @@ def examples_in(batches: Iterable[Any], network: nn.Module, verb: str) -> Iterat
 @contextmanager
 def undisturbed(simulation: Simulation) -> Iterator[None]:
     """Eval mode with no gradients and no autocast, in which ranges move only when they are told to."""
-    before = simulation.stepping.manual, simulation.around
-    simulation.stepping.manual, simulation.around = True, None
     no_autocast = torch.autocast(simulation.ranges.state.device.type, enabled=False)
-    try:
-        with torch.no_grad(), no_autocast, keeping_modes(simulation.root):
-            simulation.root.eval()
-            yield
-    finally:
-        simulation.stepping.manual, simulation.around = before
+    with (
+        simulation.range_updates.manually(),
+        simulation.intercepting(None),
+        torch.no_grad(),
+        no_autocast,
+        keeping_modes(simulation.root),
+    ):
+        simulation.root.eval()
+        yield
 
 
 def _thinned(rows: Tensor) -> Tensor:
@@ -94,12 +96,15 @@ class _Calibration:
         self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
         self.sample, self.covariances = Sample(), InputCovariances(simulation)
 
-    def run(self, example: Example, quantized: bool = False, observing: bool = False, **measures: Any) -> Any:
+    def run(
+        self, example: Example, quantized: bool = False, observing: bool = False, corrections: Any = None, **shown: Any
+    ) -> Any:
+        """One forward pass. `shown` are the functions that `Measuring` takes."""
         simulation = self.simulation
-        # Observing also runs a recurrent layer step by step, which is what shows its inside.
+        # Observing also runs a recurrent layer one time step after another, which is what shows its inside.
         with (
             simulation.switched(observe=True, fake_quant=quantized),
-            simulation.running_as(lambda owner, _: Measuring(owner, observing, **measures)),
+            simulation.handled_by(lambda: Measuring(Quantizing(simulation, observing, corrections), **shown)),
         ):
             return example.placed_like(simulation.root)(self.call)
 
@@ -114,25 +119,25 @@ class _Calibration:
         for quantizer, each in adjustments.factors.items():
             self.ranges.pending[quantizer, :SEEN] = statistics.ends(quantizer, each.values)
         self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf  # `clip` sees them under the factors.
-        self.simulation.stepping.commit(restart=True)
+        self.simulation.range_updates.commit(restart=True)
         self.weights = statistics.weights
         return factors
 
     def clip_weights(self) -> None:
         """Starts the weights that have an observer from their present values: learned ones, at the least error."""
-        simulation, run = self.simulation, Measuring(self.simulation, False)
+        simulation, quantizing = self.simulation, Quantizing(self.simulation)
         self.ranges.state[self.ranges.activations :] = 0
         for example in self.sample.examples[:1] if simulation.index.weight_entries else ():
             self.run(example, observing=True)
         self.ranges.pending[: self.ranges.activations, :SEEN] = -torch.inf
-        simulation.stepping.commit(restart=False)
+        simulation.range_updates.commit(restart=False)
         for id, entry in simulation.index.weight_entries.items():
             site = simulation.index.active[id]
             assert site.layer is not None
             spec = site.layer.spec
             folded = site.layer.fold is not None and not spec.per_channel
             if entry in simulation.index.learned and id in self.weights and not (folded or spec.group_size):
-                rows = run.equalized(site, self.weights[id]).reshape(self.ranges.sizes[entry], -1)
+                rows = quantizing.equalized(site, self.weights[id]).reshape(self.ranges.sizes[entry], -1)
                 ends = clipping.weight_peaks(rows, spec)[:, None].expand(-1, 2)
                 self.ranges.clip(entry, ends, ends)
 
@@ -190,9 +195,9 @@ class _Calibration:
         candidates = list(correction.candidates())
         errors = self.ranges.state.new_zeros(len(candidates))
         for index, candidate in enumerate(candidates):
-            adjustments.corrections, noise = candidate, Noise()
+            noise = Noise()
             for example, output in zip(examples, expected, strict=False):
-                noise.add(self.run(example, quantized=True), output)
+                noise.add(self.run(example, quantized=True, corrections=candidate), output)
             errors[index] = noise.relative
         over_ranks([errors])
         return candidates[int(errors.argmin())]

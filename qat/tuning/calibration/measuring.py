@@ -1,15 +1,15 @@
-"""The forward passes of calibration, each of which measures one thing."""
+"""The handler of calibration's forward passes, each of which measures one thing."""
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from qat.engine.ops.op import Arguments
-from qat.engine.ops.weighted import PRODUCTS, LayerCall
-from qat.engine.planning.plan import Fold, Layer, Site
-from qat.engine.simulation.forward import Run
-from qat.engine.simulation.simulation import Simulation
+from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.ops.weighted import LayerCall
+from qat.engine.planning.plan import Site
+from qat.engine.simulation.handler import LayerOutput, Memory, Quantize, Wrapper
+from qat.engine.simulation.quantizing import Quantizing, matrices_of
 
 
 def by_channel(x: Tensor, axis: int) -> Tensor:
@@ -20,43 +20,47 @@ def by_channel(x: Tensor, axis: int) -> Tensor:
     return x.reshape(x.shape[: axis % x.dim()].numel(), x.shape[axis], -1)
 
 
-class Measuring(Run):
-    """Shows each quantizer's input and each layer's weight and output to the functions that it is given."""
+class Measuring(Wrapper):
+    """Shows what passes through the model to the functions that it is given.
+
+    Args:
+        inner: The handler that does the work.
+        activation: Gets each quantizer's index and input.
+        weight: Gets each layer's site and weight, those of recurrent layers too.
+        call: Gets each layer's site and call.
+        output: Gets each layer's site, output and channel axis, and returns the output to go on with.
+    """
 
     def __init__(
         self,
-        simulation: Simulation,
-        observing: bool,
+        inner: Quantizing,
         activation: Callable[[int, Tensor], object] | None = None,
         weight: Callable[[Site, Tensor], object] | None = None,
         call: Callable[[Site, LayerCall], object] | None = None,
         output: Callable[[Site, Tensor, int], Tensor] | None = None,
     ) -> None:
-        super().__init__(simulation, observing)
+        super().__init__(inner)
+        self.state = inner.state
         self.on_activation, self.on_weight, self.on_call, self.on_output = activation, weight, call, output
 
-    def quantize(self, quantizer: int, x: Tensor, overwrite: bool = False) -> Tensor:
+    def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         if self.on_activation is not None and x.numel():
             self.on_activation(quantizer, x)
-        return super().quantize(quantizer, x, overwrite)
+        return self.inner.activation(quantizer, x, memory)
 
-    def _can_fold(self, fold: Fold) -> bool:
-        """A layer's output is then the same thing in float and quantized."""
-        return False
-
-    def _matrix(self, id: int, weight: Tensor) -> Tensor:
-        if self.on_weight is not None:
-            self.on_weight(self.index.active[id], weight)
-        return super()._matrix(id, weight)
-
-    def _layer(self, site: Site, layer: Layer, function: Callable[..., Any], arguments: Arguments) -> Tensor:
-        call = LayerCall(function, arguments, layer.left)
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         if self.on_weight is not None:
             self.on_weight(site, call.weight)
         if self.on_call is not None:
             self.on_call(site, call)
-        output = super()._layer(site, layer, function, arguments)
-        if self.on_output is None or not output.numel():
-            return output
-        channels = -1 - call.flipped if call.name in PRODUCTS else 1 - len(layer.shape)
-        return self.on_output(site, output, channels)
+        # Unfolded, a layer's output means the same in a float pass and in a quantized one.
+        output = self.inner.layer(site, call, may_fold=False).value
+        if self.on_output is not None and output.numel():
+            output = self.on_output(site, output, call.output_channel_axis)
+        return LayerOutput(output)
+
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
+        if self.on_weight is not None:
+            for matrix, weight in matrices_of(self.state, site, call):
+                self.on_weight(matrix, weight)
+        return self.inner.recurrent(site, call, quantize)

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
-from qat.engine.simulation.forward import Run
+from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
 from qat.numerics.fitting.rounding import nudges
-from qat.numerics.weights import weight_steps
+from qat.numerics.weights import entry_scales
 from qat.support.distributed import over_ranks
 
 #: Each batch contributes up to this many input vectors, and about this many values if the vectors are long.
@@ -54,7 +54,7 @@ class InputCovariances:
         self.weights[site.id], x = call.weight, call.input
         factors = self.simulation.adjustments.factors.get(site.inputs[0].quantizer) if site.inputs else None
         most = min(_VECTORS, max(_VALUES // (call.weight[0].numel() * call.groups), 16 * call.weight[0].numel()))
-        vectors = _patches(call, most) if call.name == "conv2d" else _some(x.reshape(-1, x.shape[-1]), 1, most)
+        vectors = _patches(call, most) if call.is_conv2d else _some(x.reshape(-1, x.shape[-1]), 1, most)
         vectors = vectors.float()
         if factors is not None:
             vectors = vectors / factors.values.repeat_interleave(vectors.shape[1] // len(factors.values))
@@ -64,15 +64,15 @@ class InputCovariances:
 
     def nudges(self) -> dict[int, Tensor]:
         over_ranks(self.sums.values())
-        run, found = Run(self.simulation, observing=False), {}
+        quantizing, found = Quantizing(self.simulation), {}
         for id, sums in self.sums.items():
             site, count = self.simulation.index.active[id], sums[0, -1, -1]
             assert site.layer is not None
             found[id] = sums.new_full(site.layer.shape, -torch.inf, dtype=torch.float32)
             if id in self.weights and count >= _VECTORS_PER_INPUT * sums.shape[1]:
-                weight, _, scale, *_ = run.resolve(site, site.layer, self.weights[id].float(), None, None, False)
+                weight, _, scale, *_ = quantizing.operands(site, self.weights[id].float())
                 assert scale is not None
-                steps, mean = weight_steps(weight, scale, site.layer.spec).expand_as(weight), sums[:, :-1, -1:] / count
+                steps, mean = entry_scales(weight, scale, site.layer.spec).expand_as(weight), sums[:, :-1, -1:] / count
                 # Bias correction takes care of the mean, if there is any.
                 covariance = sums[:, :-1, :-1] / count - mean @ mean.mT * site.layer.spec.correct_bias
                 # The variance of a constant input may round to just below zero.

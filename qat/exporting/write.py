@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from qat.engine.simulation.simulation import Simulation
+from qat.exporting.agreement import Agreement, default_tolerance
 from qat.exporting.capture import dynamic_shapes
 from qat.exporting.capture.capture import Captured, capture
-from qat.exporting.check.agreement import Agreement, default_tolerance
-from qat.exporting.check.open_file import OpenFile
-from qat.exporting.formats import format_of
+from qat.exporting.formats import Writer, format_of
 from qat.exporting.interface.packed_sequences import padded, taking_lengths
+from qat.exporting.open_file import OpenFile
 from qat.support.errors import ExportError
 from qat.support.examples import Example
 from qat.support.pytree import map_tensors, tensors_in
@@ -31,7 +30,7 @@ class Candidate:
 
     file: OpenFile
     captured: Captured
-    writer: Any
+    writer: Writer
     #: The example at other sizes, each with the dimensions that were changed.
     probes: list[tuple[list[dynamic_shapes.Dimension], Example]]
 
@@ -78,7 +77,7 @@ def _write(
     network: nn.Module, simulation: Simulation, example: Example, path: Path, free: set[dynamic_shapes.Dimension]
 ) -> Candidate:
     captured = capture(network, simulation, example, free)
-    writer = format_of(path).writer(captured, simulation)
+    writer = format_of(path).make_writer(captured, simulation)
     writer.write(path)
     others = dynamic_shapes.other_sizes(example, captured.free)
     probes = [(group, other) for group, other in others if dynamic_shapes.runs(taking_lengths(network), other)]

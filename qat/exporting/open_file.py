@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from qat.engine.simulation.simulation import Simulation
+from qat.exporting.agreement import Agreement
 from qat.exporting.capture.dynamic_shapes import fresh
-from qat.exporting.check.agreement import Agreement
 from qat.exporting.formats import format_of, open_in
 from qat.exporting.interface.packed_sequences import padded, taking_lengths
 from qat.support.examples import Example

@@ -4,6 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+import joblib
+import torch
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
 from qat.support.errors import ConfigError
 
 #: Set in the ranks that `qat train` starts itself.
@@ -28,7 +32,7 @@ class Cluster:
 
 def detect_cluster() -> Cluster | None:
     env = os.environ
-    if LAUNCHED in env or "TORCHELASTIC_RUN_ID" in env:
+    if LAUNCHED in env or TorchElasticEnvironment.detect():
         per_node = int(env["LOCAL_WORLD_SIZE"])
         nodes = int(env["WORLD_SIZE"]) // per_node
         return Cluster("qat" if LAUNCHED in env else "torchrun", int(env["RANK"]), per_node, nodes)
@@ -47,6 +51,7 @@ def _is_slurm_shell() -> bool:
 
 
 def _slurm_tasks() -> Cluster | None:
+    """Lightning's own detection takes a batch script for a task, and a task of `salloc` for a shell."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
     if tasks == 1 or "SLURM_PROCID" not in env:
@@ -64,15 +69,11 @@ def _slurm_tasks() -> Cluster | None:
 
 def usable_cores() -> int:
     """Those that the affinity mask and a container's CPU quota leave."""
-    import joblib
-
     return joblib.cpu_count()
 
 
 def limit_threads(cluster: Cluster | None) -> None:
     """torch starts a thread for each of the host's cores, however few of them this process may use."""
-    import torch
-
     if "OMP_NUM_THREADS" not in os.environ:
         # srun gives each task cores of its own.
         sharing = cluster.per_node if cluster and cluster.launcher != "slurm" else 1

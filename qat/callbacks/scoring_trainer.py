@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
 from rich.progress import Progress
 from torch import Tensor
 
+from qat.callbacks.internals import trainer as internals
 from qat.support.distributed import Ranks
 from qat.support.examples import Example, batch_size
 
@@ -116,15 +117,7 @@ class Tally(Callback):
         self.batches[dataloader_idx] += 1
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        results: Any = trainer._results
-        for _, logged in results.items():
-            meta = logged.meta
-            if logged.is_tensor and not meta.sync.should:
-                reduction = next(
-                    (each for each in ("sum", "max", "min") if getattr(meta, f"is_{each}_reduction")), "mean"
-                )
-                weight = float(logged.cumulated_batch_size) if reduction == "mean" else 1.0
-                self.shares[results._forked_name(logged, on_step=False)[1]] = _Share(reduction, weight)
+        self.shares = {name: _Share(how, weight) for name, how, weight in internals.unsynced_metrics(trainer)}
 
     def over(self, ranks: Ranks, scores: dict[str, float]) -> tuple[dict[str, float], int, int]:
         """(the scores over all ranks, their number of samples, the most batches that a loader gave)."""

@@ -1,0 +1,54 @@
+"""The runtimes that run an exported file, as data. A new runtime is one row here, and the class that the row names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+#: What a layer with a weight computes. A product is a linear layer in any spelling.
+Kind = Literal["product", "convolution", "transposed_convolution", "lookup"]
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What a runtime can compute in int8. The planner reads this, so that training simulates what will really run."""
+
+    #: Ops without a weight that have an int8 kernel. They are quantized where their neighbours are.
+    int8_ops: frozenset[str]
+    #: Ops without a weight that take in a ReLU or ReLU6 behind them, as layers do.
+    fuse_relu: frozenset[str]
+    #: Layers that can read int8 and write floats. The output of any other static layer needs a range.
+    write_floats: frozenset[Kind]
+    #: Layers that can take their input's range at run time. A dynamic scheme leaves the others weight-only.
+    dynamic: frozenset[Kind]
+
+
+_POOLS = (f"{pool}{n}d" for pool in ("avg_pool", "adaptive_avg_pool") for n in "123")
+ONNX_RUNTIME_KERNELS = Kernels(
+    int8_ops=frozenset({"add", "mul", "cat", "mean", "leaky_relu", "sigmoid", *_POOLS}),
+    fuse_relu=frozenset({"add"}),
+    write_floats=frozenset({"product", "transposed_convolution"}),
+    dynamic=frozenset({"product"}),
+)
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """One way to run the files of one format."""
+
+    suffix: str
+    #: `module:Class` of its `LoadedModel`. It is imported only when the runtime is used.
+    loader: str
+    #: The package that it needs, which is also the name of our extra.
+    package: str
+    #: None if it computes the file's numbers in float arithmetic. Such a runtime is used only on request.
+    kernels: Kernels | None = ONNX_RUNTIME_KERNELS
+
+
+#: Among those of one format, the first that is installed is the default.
+RUNTIMES = {
+    "onnxruntime": Runtime(".onnx", "qat.exporting.onnx.onnx_runtime:OnnxRuntimeModel", "onnxruntime"),
+    "openvino": Runtime(".onnx", "qat.exporting.onnx.openvino:OpenVinoModel", "openvino"),
+    "inductor": Runtime(".pt2", "qat.exporting.pt2.inductor:InductorModel", "torchao"),
+    "torch": Runtime(".pt2", "qat.exporting.pt2.plain_torch:TorchModel", "torch", kernels=None),
+}
+#: Plans are made for this runtime's kernels.
+PLANNED_FOR = "onnxruntime"

@@ -1,0 +1,145 @@
+"""Sees every op of a forward pass, and knows which module's call it belongs to."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from qat.engine.intercept.scope import Scope, current
+from qat.engine.ops.op import Arguments, Op
+from qat.engine.ops.table import look_up, tensors_read
+from qat.support.pytree import tensors_in
+from qat.support.torch_private import own_parameters
+
+#: The labels of arithmetic on another module's parameter, as pruning and weight hooks do it.
+ON_A_PARAMETER = {"add": "add:a parameter", "mul": "mul:a parameter"}
+
+
+class Frame:
+    """One call of a module. `state` is its place in the plan's flow."""
+
+    def __init__(self, scope: Scope, call: int | None, parent: "Frame | None") -> None:
+        self.scope, self.call, self.parent = scope, call, parent
+        self.state = None if call is None else ~call
+        self.training = scope.module.training
+        #: Whether an op is running, whose inner ops are then no sites.
+        self.hidden = False
+        #: In a module that caches a table: the tensors that come from this call's arguments. Otherwise None.
+        self.from_input: list[Tensor] | None = None
+
+    def note_from_input(self, value: Any) -> None:
+        if self.from_input is not None:
+            self.from_input.extend(tensors_in(value))
+
+    def builds_table(self, function: Any, op: Op | None, args: Any, kwargs: Any) -> bool:
+        """Whether the op reads nothing of the call's arguments, in a module that caches a table.
+
+        Such an op may run in the first call only. It is never a site, so that all calls have the same sites.
+        """
+        if self.from_input is None:
+            return False
+        tensors = tensors_read(op.name if op else getattr(function, "__name__", ""), args, kwargs)
+        if (
+            op is not None
+            and op.role in ("weighted", "recurrent")
+            and any(isinstance(t, nn.Parameter) for t in tensors)
+        ):
+            return False
+        return not any(tensor is known for tensor in tensors for known in self.from_input)
+
+
+class Walker(TorchFunctionMode):
+    """Walks through one forward pass. Tracing and simulation both subclass it, so they see the same sites.
+
+    Args:
+        owner: The scopes whose owner this is are part of the pass.
+        caching: The scopes whose first call runs other ops than later ones, to fill a cache.
+    """
+
+    def __init__(self, owner: object, caching: Collection[str] = ()) -> None:
+        super().__init__()
+        self.owner = owner
+        self.caching = caching
+        self.frame: Frame | None = None
+
+    def open(self, scope: Scope) -> tuple[int | None, Op | None]:
+        """The id of this call of the module, and the op that stands for all of it, if any."""
+        raise NotImplementedError
+
+    def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
+        """Runs an op that may be quantized."""
+        raise NotImplementedError
+
+    def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
+        """Runs an op that never is."""
+        return function(*args, **kwargs)
+
+    def within(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the function as a part of this pass."""
+        outer = current.walker
+        current.walker = self
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            current.walker = outer
+
+    def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        outer = self.frame
+        if outer is not None and outer.hidden:
+            return scope.forward(*args, **kwargs)
+        call, whole = self.open(scope)
+        self.frame = Frame(scope, call, outer)
+        if scope.key in self.caching:
+            self.frame.from_input = tensors_in((args, kwargs))
+        try:
+            if whole is None:
+                result = scope.forward(*args, **kwargs)
+            else:
+                result = self._dispatch(self.frame, scope.forward, whole, args, kwargs)
+        finally:
+            self.frame = outer
+        if outer is not None:
+            outer.note_from_input(result)
+        return result
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        frame = self.frame
+        if frame is None or frame.hidden:
+            return func(*args, **kwargs)
+        op = look_up(func, args, kwargs)
+        if op is not None and op.decomposition is not None:
+            return self.within(op.decomposition, *args, **kwargs)
+        if frame.from_input is None:
+            return self._dispatch(frame, func, op, args, kwargs)
+        if frame.builds_table(func, op, args, kwargs):
+            return self._dispatch(frame, func, None, args, kwargs)
+        result = self._dispatch(frame, func, op, args, kwargs)
+        frame.note_from_input(args[0] if func is Tensor.__setitem__ else result)
+        return result
+
+    def _dispatch(self, frame: Frame, function: Any, op: Op | None, args: Any, kwargs: Any) -> Any:
+        frame.hidden = True
+        try:
+            if op is not None and op.role not in ("keeps_range", "float"):
+                arguments = Arguments(op, args, kwargs)
+                # Arithmetic on scalars, as on losses, and on integers is never a site.
+                if op.role == "weighted" or any(operand.dim() > 0 for operand in arguments.operands()):
+                    return self.site(function, arguments, _label(frame.scope.module, arguments))
+            return self.passing(function, op, args, kwargs)
+        finally:
+            frame.hidden = False
+
+
+def _label(module: nn.Module, arguments: Arguments) -> str:
+    """What a site is looked up by: the op's name, and which parameter it reads if the module has several."""
+    op = arguments.op
+    if op.role == "own_range" or op.role == "weighted":
+        for name, parameter in own_parameters(module).items():
+            if parameter is not None and any(parameter is argument for argument in arguments.args):
+                return op.name if name in ("weight", "bias") else f"{op.name}:{name}"
+    if op.name in ON_A_PARAMETER and any(isinstance(argument, nn.Parameter) for argument in arguments.args):
+        return ON_A_PARAMETER[op.name]
+    return op.name

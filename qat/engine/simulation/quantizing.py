@@ -1,0 +1,193 @@
+"""The handler of training and evaluation: fake quantization, and the observers."""
+
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qat.config.schedule import Phase
+from qat.engine.ops.recurrent import RecurrentCall
+from qat.engine.ops.weighted import LayerCall
+from qat.engine.planning.plan import Site
+from qat.engine.simulation import learned_ranges, recurrent, weighted
+from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
+from qat.engine.simulation.state import QuantizationState
+from qat.numerics.activations import (
+    Factors,
+    as_observed,
+    extremes,
+    fake_quantize,
+    fake_quantize_dynamically,
+    is_compiled,
+    values_on_grid,
+)
+
+
+def matrices_of(state: QuantizationState, site: Site | None, call: RecurrentCall) -> Iterator[tuple[Site, Tensor]]:
+    """Each weight matrix of a quantized recurrent op, with its own site."""
+    for sweep, tensors in zip(site.sweeps if site else (), call.sweeps, strict=False):
+        for id, weight in zip(sweep.matrices, tensors.matrices, strict=True):
+            yield state.index.active[id], weight
+
+
+class Quantizing(Handler):
+    """Rounds activations and weights as each module's phase says, with the ranges as they are when it is made.
+
+    Args:
+        state: That of the prepared model.
+        observing: Whether this pass collects extremes, and gives learned ranges a gradient.
+        corrections: Bias corrections by site, in place of those that calibration stored.
+    """
+
+    def __init__(
+        self, state: QuantizationState, observing: bool = False, corrections: Mapping[int, Tensor] | None = None
+    ) -> None:
+        self.state, self.index, self.phases = state, state.index, state.phases
+        self.grids, self.scales = state.ranges.grids()
+        self.factors = state.adjustments.factors
+        self.corrections = state.adjustments.corrections if corrections is None else corrections
+        #: A recomputation does not observe, but it does learn.
+        self.observing = self.learning = observing
+        #: By range: the (-min, max) of this pass.
+        self.found: dict[int, Tensor] = {}
+        self.has_learned = False
+        #: A cell in a loop rounds its weights once, and not at every time step.
+        self.rounded_matrices: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    def for_recomputation(self) -> "Quantizing":
+        again = copy.copy(self)
+        again.observing, again.rounded_matrices = False, {}
+        return again
+
+    def finish(self, output: Any) -> Any:
+        if self.found:
+            self.state.ranges.collect(self.found)
+        steps = self.state.range_steps
+        if steps is not None and self.observing and not self.has_learned and torch.is_grad_enabled():
+            return learned_ranges.with_zero_gradient(output, steps)
+        return output
+
+    def _note(self, entry: int, found: Tensor) -> None:
+        self.found[entry] = torch.maximum(self.found[entry], found) if entry in self.found else found
+
+    def _learned_ends(self, entry: int | None, phase: Phase) -> Tensor | None:
+        """The rows of the parameter that takes a learned range's gradient. None unless that range is learning."""
+        if entry is None or entry not in self.index.learned or not (self.learning and phase.observe):
+            return None
+        steps: Any = self.state.range_steps
+        self.has_learned = True
+        return steps[self.state.ranges.rows(entry)].float() if torch.is_grad_enabled() else None
+
+    # Activations
+
+    def fuses_relu(self, quantizer: int) -> bool:
+        return self.phases[self.index.quantizer_modules[quantizer]].fake_quant
+
+    def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
+        phase = self.phases[self.index.quantizer_modules[quantizer]]
+        observes = self.observing and phase.observe
+        if x.numel() == 0 or not (phase.fake_quant or observes):
+            return x
+        grid, factors = self.grids[quantizer], self.factors.get(quantizer)
+        if not phase.fake_quant:
+            self._note(quantizer, extremes(as_observed(x.detach(), grid, factors and factors.over(x))))
+            return x
+        if not (self.learning or x.requires_grad or is_compiled()):
+            return values_on_grid(x, grid, factors)
+        ends = self._learned_ends(quantizer, phase)
+        if ends is not None and memory != "fresh":
+            x = x.clone()  # A learned range's backward reads it, and the model may go on to overwrite it.
+        x, found = fake_quantize(
+            x, grid, overwrite=memory != "shared", factors=factors, ends=None if ends is None else ends[0]
+        )
+        if observes:
+            self._note(quantizer, found)
+        return x
+
+    # Layers
+
+    def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
+        layer, phase = site.layer, self.phases[site.module]
+        assert layer is not None
+        folds = may_fold and phase.fake_quant
+        if self.observing and phase.observe and site.id in self.index.weight_entries:
+            self._observe_weight(site, self.equalized(site, call.weight), self.batch_norm_affine(site, folds))
+        if not phase.fake_quant:
+            return LayerOutput(call.run_in_float())
+        operands = self.operands(site, call.weight, call.bias, folds)
+        input_grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
+        output = weighted.on_int8_kernels(layer, call, operands, input_grid)
+        return LayerOutput(weighted.simulate(layer, call, operands) if output is None else output, folds)
+
+    def _observe_weight(self, site: Site, weight: Tensor, affine: tuple[Tensor, Tensor] | None) -> None:
+        assert site.layer is not None
+        gain = affine[0] if affine else None
+        self._note(self.index.weight_entries[site.id], weighted.weight_extremes(site.layer, weight, gain))
+
+    def batch_norm_affine(self, site: Site, folds: bool) -> tuple[Tensor, Tensor] | None:
+        """(gain, shift) of the batch norm behind the layer. Per-channel scales need that only to fold it."""
+        layer = site.layer
+        if layer is None or layer.fold is None or (layer.spec.per_channel and not folds):
+            return None
+        return weighted.batch_norm_affine(layer.fold, self.state.scopes[layer.fold.module].module)
+
+    def _input_factors(self, site: Site) -> Factors | None:
+        return self.factors.get(site.inputs[0].quantizer) if site.inputs else None
+
+    def equalized(self, site: Site, weight: Tensor) -> Tensor:
+        """The weight times the equalization factors of the layer's input."""
+        return weighted.with_factors(weight, self._input_factors(site))
+
+    def operands(
+        self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False
+    ) -> weighted.Operands:
+        """The layer's weight and bias as they are about to be rounded, with their scales."""
+        assert site.layer is not None
+        ranges, entry = self.state.ranges, self.index.weight_entries.get(site.id)
+        observed = None if entry is None else ranges.bounds(ranges.rows(entry))
+        # With an input of more than 8 bits the layer runs in float, so its bias needs no int32 grid.
+        has_int8_input = site.inputs and not self.state.plan.quantizers[site.inputs[0].quantizer].spec.wide
+        input_scale = self.scales[site.inputs[0].quantizer] if has_int8_input else None
+        if (correction := self.corrections.get(site.id)) is not None:
+            bias = (correction if bias is None else bias + correction).to(weight.dtype)
+        affine, nudge = self.batch_norm_affine(site, folds), self.state.adjustments.nudges.get(site.id)
+        operands = weighted.resolve(
+            site.layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed, nudge
+        )
+        ends = self._learned_ends(entry, self.phases[site.module])
+        return operands._replace(factors=self._input_factors(site), ends=ends)
+
+    # Recurrent layers
+
+    def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
+        if site is None or call.input.numel() == 0:
+            return call.function(*call.args)
+        phase = self.phases[site.module]
+        if not (phase.fake_quant or (self.observing and phase.observe)):
+            return call.function(*call.args)
+        pairs = zip(site.sweeps, call.sweeps, strict=True)
+        matrices = [list(map(self._matrix, sweep.matrices, tensors.matrices)) for sweep, tensors in pairs]
+        if site.status == "int8" or (site.status == "dynamic" and phase.fake_quant):
+            return recurrent.simulate(site, call, matrices, quantize, functools.partial(self._matrix_input, quantize))
+        return call.run_with(matrices)
+
+    def _matrix(self, id: int, weight: Tensor) -> Tensor:
+        site, key = self.index.active[id], (id, torch.is_grad_enabled())
+        if key in self.rounded_matrices and self.rounded_matrices[key][0] is weight:
+            return self.rounded_matrices[key][1]
+        assert site.layer is not None
+        phase = self.phases[site.module]
+        if self.observing and phase.observe and id in self.index.weight_entries:
+            self._observe_weight(site, weight, None)
+        rounded = weighted.simulated_weight(site.layer, self.operands(site, weight)) if phase.fake_quant else weight
+        self.rounded_matrices[key] = weight, rounded
+        return rounded
+
+    def _matrix_input(self, quantize: Quantize, id: int, x: Tensor) -> Tensor:
+        site = self.index.active[id]
+        if site.status == "dynamic":
+            return fake_quantize_dynamically(x)
+        return quantize(site.inputs[0].quantizer, x) if site.inputs[0].own else x

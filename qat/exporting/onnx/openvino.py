@@ -1,0 +1,68 @@
+"""Runs an ONNX file in OpenVINO."""
+
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor
+
+from qat.exporting.interface.loaded_model import METADATA_KEY, LoadedModel, OpCounts, counted
+from qat.support.errors import ExportError
+
+
+def _without_fused_lstm(path: Path) -> Path | bytes:
+    """A dynamic LSTM has a kernel of ONNX Runtime's for one sample, and a loop for more. This takes the loop for all.
+
+    OpenVINO cannot compile that kernel in a file that has static layers too.
+    """
+    if b"DynamicQuantizeLSTM" not in path.read_bytes():
+        return path
+    model = onnx.load(path, load_external_data=False)
+    for node in (node for node in model.graph.node if node.op_type == "If"):
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        if any(inner.op_type == "DynamicQuantizeLSTM" for inner in branches["then_branch"].node):
+            branches["then_branch"].CopyFrom(branches["else_branch"])
+    return model.SerializeToString()
+
+
+class OpenVinoModel(LoadedModel):
+    """An ONNX file on OpenVINO's CPU device, in fp32 and int8 only."""
+
+    def __init__(self, path: Path) -> None:
+        # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
+        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+        import openvino
+
+        # By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        try:
+            model = openvino.Core().read_model(_without_fused_lstm(path))
+            self.compiled = openvino.compile_model(
+                model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+            )
+        except Exception as error:
+            raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
+        place = ["framework", METADATA_KEY]
+        super().__init__(path, model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None)
+        self.version, self.per_thread = openvino.__version__.partition("-")[0], threading.local()
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if not hasattr(self.per_thread, "request"):
+            self.per_thread.request = self.compiled.create_infer_request()
+        outputs = self.per_thread.request.infer([x.numpy() for x in tensors], share_inputs=True)
+        return [torch.from_numpy(output) for output in outputs.to_tuple()]
+
+    def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
+        ops = []
+        for node in self.compiled.get_runtime_model().get_ordered_ops():
+            info: Any = node.get_rt_info()
+            op, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
+            if op in ("FakeQuantize", "Convert", "Reorder"):
+                ops.append(("conversions", op))
+            elif op not in ("Input", "Output", "Const", "ShapeOf") and precision in ("u8", "i8", "f32"):
+                ops.append(("float" if precision == "f32" else "int8", op))
+        return counted(ops)

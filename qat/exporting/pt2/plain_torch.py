@@ -1,0 +1,49 @@
+"""A `.pt2` file in plain torch, which computes its numbers in float arithmetic."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from qat.exporting.interface.loaded_model import METADATA_KEY, LoadedModel, OpCounts, counted
+from qat.exporting.pt2.vetting import vetted
+from qat.support.errors import ExportError, first_line
+from qat.support.quiet import quietly
+
+_PRODUCT = re.compile(r"conv|linear|(^|add|b|_int_)mm$")
+
+
+def count_products(targets: Iterable[Any]) -> OpCounts:
+    """Only these count: once compiled, the ops between them are no kernels of their own."""
+    names = (getattr(target, "__name__", "").partition(".")[0] for target in targets)
+    products = (name for name in names if _PRODUCT.search(name) and "convert" not in name)
+    return counted(("int8" if name.startswith(("q", "_int")) else "float", name) for name in products)
+
+
+class TorchModel(LoadedModel):
+    """Opens the file only after `vetted` has found nothing in it that could run code."""
+
+    version = str(torch.__version__)
+
+    def __init__(self, path: Path) -> None:
+        archive, extra = vetted(path.read_bytes(), str(path)), {METADATA_KEY: ""}
+        try:
+            with quietly():
+                loaded = torch.export.load(archive, extra_files=extra).module(check_guards=False)
+        except Exception as error:
+            raise ExportError(f"torch {self.version} cannot load {path} ({first_line(error)}).") from error
+        super().__init__(path, extra[METADATA_KEY])
+        self.checks_sizes = True  # The graph has its fixed and its equal sizes built in.
+        loaded.graph.set_codegen(fx.graph.CodeGen())  # Flat inputs and outputs.
+        self.module = fx.GraphModule(loaded, loaded.graph)
+
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return self.module(*(x.clone() for x in tensors))
+
+    def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
+        graphs = (part.graph for part in self.module.modules() if isinstance(part, fx.GraphModule))
+        return count_products(node.target for graph in graphs for node in graph.nodes)

@@ -1,0 +1,148 @@
+"""torch's private parts that the engine needs, each behind a function that says what for.
+
+The compiler's and oneDNN's are in `numerics/fast/`, and those for `.pt2` files in `exporting/pt2/`.
+"""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint
+
+#: The base of all of torch's batch norms.
+BatchNorm = nn.modules.batchnorm._BatchNorm
+#: The functions that `torch.nn.functional` hands some of its calls on to.
+NN_FUNCTIONS = torch._C._nn
+#: The ops inside `pack_padded_sequence` and `pad_packed_sequence`.
+PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
+#: Tells `torch.export` that a condition on sizes holds.
+assume = torch._check
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def overloads_of(op: Any) -> list[Any]:
+    """A custom op reaches a mode as its packet or as one overload, depending on how it is called."""
+    packet = getattr(getattr(op, "_opoverload", op), "overloadpacket", op)
+    return [packet, *(getattr(packet, name) for name in packet.overloads())] if hasattr(packet, "overloads") else [op]
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or getattr(function, "_name", str(function))
+
+
+# A module's own dicts. The public iterators are too slow for every op, and leave out what is None.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> dict[Any, Any]:
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[Any, Any]:
+    return module._forward_pre_hooks
+
+
+# `torch.compile`
+
+
+def compiled_inside(module: nn.Module) -> nn.Module | None:
+    """The real module, if this one is the shell that `torch.compile` puts around it."""
+    return module._modules.get("_orig_mod")
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def undo_module_compile(module: nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
+
+
+# State dicts, conversions and DDP
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """By module name: the version that each was saved in. Some modules refuse to load without theirs."""
+    return getattr(state_dict, "_metadata", {})
+
+
+def with_module_versions(entries: Mapping[str, Any], versions: dict[str, Any]) -> dict[str, Any]:
+    state_dict: Any = OrderedDict(entries)
+    state_dict._metadata = versions
+    return state_dict
+
+
+def before_loading(module: nn.Module, hook: Callable[..., None]) -> Any:
+    """The public hook holds its module weakly, so a deep copy's hook would act on the original."""
+    return module._register_load_state_dict_pre_hook(functools.partial(hook, module))
+
+
+class AfterConversion:
+    """Calls `action` after the module's `.to()`, `.half()` and the like, which have no hook. Has `remove`."""
+
+    def __init__(self, module: nn.Module, action: Callable[[], None]) -> None:
+        self.module, self.action = module, action
+        vars(module)["_apply"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+        type(self.module)._apply(self.module, *args, **kwargs)
+        self.action()
+        return self.module
+
+    def remove(self) -> None:
+        del vars(self.module)["_apply"]
+
+
+def hide_from_ddp(module: nn.Module, buffers: Iterable[str]) -> None:
+    """DDP around this module will not broadcast those buffers before each forward pass."""
+    ignored = {*getattr(module, "_ddp_params_and_buffers_to_ignore", ()), *buffers}
+    vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(ignored)
+
+
+def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Patches both kinds of activation checkpointing, for the whole process.
+
+    `wrap(function)` is called in the forward pass, and its result is what backward then runs again.
+    """
+    reentrant_forward = checkpoint.CheckpointFunction.forward
+    frame_init = checkpoint._CheckpointFrame.__init__
+
+    @functools.wraps(reentrant_forward)
+    def forward(ctx: Any, run_function: Callable[..., Any], *args: Any) -> Any:
+        wrapped = wrap(run_function)
+        outputs = reentrant_forward(ctx, run_function, *args)
+        ctx.run_function = wrapped
+        return outputs
+
+    @functools.wraps(frame_init)
+    def init(self: Any, recompute_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        frame_init(self, wrap(recompute_fn), *args, **kwargs)
+
+    checkpoint.CheckpointFunction.forward = staticmethod(forward)  # type: ignore[method-assign]
+    checkpoint._CheckpointFrame.__init__ = init  # type: ignore[method-assign]
