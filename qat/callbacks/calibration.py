@@ -8,16 +8,14 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
-from torch import Tensor
 
 from qat.callbacks.data.batches import more_batches
-from qat.callbacks.data.dry_runs import TRIES_PER_BATCH, DryRuns, largest_over_ranks, replay
+from qat.callbacks.data.dry_runs import DryRuns, copy_of, largest_over_ranks, replay, run_like_lightning, run_step
 from qat.callbacks.internals import trainer as internals
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation.simulation import Simulation
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
-from qat.support.pytree import map_tensors
 from qat.tuning import batch_norm
 from qat.tuning.calibration.calibrate import calibrate_on
 
@@ -37,23 +35,22 @@ class StepSample:
 
     def __init__(self, trainer: Trainer, simulation: Simulation, step: Callable[..., Any], args: tuple[Any, ...]):
         self.trainer, self.simulation, self.step = trainer, simulation, step
-        self.batch = map_tensors(Tensor.clone, args[0])  # The real step may change it.
-        self.indices = args[1:]
+        self.fetches_itself = "dataloader_iter" in inspect.signature(step).parameters
+        self.batch = None if self.fetches_itself else copy_of(args[0])  # The real step may change it.
+        self.index = internals.batches_done(trainer)
         self.dry_runs = DryRuns(trainer.lightning_module, simulation, self._run)
         self.replay = functools.partial(replay, simulation)
 
     def _run(self, batch: Any, number: int) -> None:
-        with self.trainer.precision_plugin.train_step_context():
-            self.step(batch, *(index + number for index in self.indices))
+        """The first batch has been through Lightning's hooks already."""
+        run = run_like_lightning if number else run_step
+        run(self.trainer, self.step, batch, self.index + number)
 
     def examples(self, count: int) -> Iterator[Example]:
-        if "dataloader_iter" in inspect.signature(self.step).parameters:
+        if self.fetches_itself:
             self.dry_runs.failure = "it fetches its own batches"
             return
-        # A stream that gives only None must not be read for ever.
-        batches = itertools.islice(more_batches(self.trainer), TRIES_PER_BATCH * count)
-        others = (internals.batch_for_step(self.trainer, batch) for batch in batches if batch is not None)
-        yield from self.dry_runs.examples(itertools.chain([self.batch], others), count)
+        yield from self.dry_runs.examples(itertools.chain([self.batch], more_batches(self.trainer)), count)
 
 
 class Calibrator:

@@ -29,6 +29,7 @@ from qat.exporting.report import Report
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, ReportNote, printable
 from qat.support.examples import Example
+from qat.support.pytree import map_tensors
 
 
 class Int8Export(Callback):
@@ -149,19 +150,21 @@ class Int8Export(Callback):
         network, example = self._network(trainer, pl_module)
         selector = selector_of(trainer)
         best = ranks.share(selector.best_model_path if selector and training else "")
-        replica = self._shipped_replica(trainer, pl_module, best)
+        checkpoint = self._shipped_checkpoint(trainer, pl_module, best)
+        replica = ranks.on_each(lambda: self._replica(pl_module, checkpoint, on_cpu=True))
 
         limits, task = dict(self.limits), None
         if trainer.enable_validation:
             validation = Validation(internals.validation_loaders(trainer), trainer.datamodule, trainer)  # type: ignore[attr-defined]
-            on_cpu = trainer.strategy.root_device.type == "cpu"
-            task = validation.task(self.max_samples, None if on_cpu else functools.partial(self._twin, pl_module))
+            on_device = functools.partial(self._replica, pl_module, checkpoint, on_cpu=False)
+            task = validation.task(self.max_samples, None if trainer.strategy.root_device.type == "cpu" else on_device)
             if selector and selector.monitor in self._validated and "monitor" not in limits:
                 limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
         job = Export(replica, network, example, Limits(**ranks.share(limits)), task, ranks)
 
         calibration = training.calibration if training else None
         entries = {"checkpoint": Path(best).name or None, "calibration": calibration}
+        entries["epoch"] = checkpoint["epoch"] if checkpoint and best else None
         entries.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
         notes = [calibration["note"]] if calibration and calibration["note"] else []
         report, explained = export_explained(job, self.path, Reporting(entries, notes, self.history, own_folder=True))
@@ -170,22 +173,32 @@ class Int8Export(Callback):
             raise FailedCheck(report)
         self.report = report
 
-    def _shipped_replica(self, trainer: Trainer, pl_module: LightningModule, best: str) -> LightningModule:
-        """A CPU copy with the weights of the best checkpoint, or else with rank 0's final ones."""
-        ranks = _ranks(trainer)
+    def _shipped_checkpoint(self, trainer: Trainer, pl_module: LightningModule, best: str) -> dict[str, Any] | None:
+        """On every rank: the best checkpoint, or else rank 0's final state. None if that is the module's own."""
+        ranks, sharded = _ranks(trainer), strategies.is_sharded(trainer)
+        if not (best or sharded or ranks.count > 1):
+            return None
         # Gathering sharded weights is a collective, so all ranks do it.
-        final = strategies.gathered_state(pl_module) if strategies.is_sharded(trainer) and not best else None
-        replica = ranks.on_each(lambda: cpu_replica(self._copyable(pl_module)))
+        gathered = strategies.gathered_state(pl_module) if sharded and not best else None
 
-        def shipped_state() -> tuple[Any, Any]:
-            is_own = self._provenance is not None and self._provenance.is_own(best)
-            weights, _, stored = checkpoints.split(read_best(best, is_own) if best else final or replica.state_dict())
-            if not stored:
+        def read() -> dict[str, Any]:
+            if not best:
+                return map_tensors(torch.Tensor.cpu, gathered or pl_module.state_dict())
+            checkpoint = read_best(best, is_own=self._provenance is not None and self._provenance.is_own(best))
+            if checkpoints.KEY not in checkpoint:
                 raise ExportError(f"The best checkpoint, {best}, is a float one. Give ModelCheckpoint a new dirpath.")
-            return weights, stored
+            return {key: value for key, value in checkpoint.items() if key != "optimizer_states"}
 
-        if best or self._unsharded is not None or ranks.count > 1:
-            weights, stored = ranks.share(ranks.on_first(shipped_state))
+        return ranks.share(ranks.on_first(read))
+
+    def _replica(self, pl_module: LightningModule, checkpoint: dict[str, Any] | None, on_cpu: bool) -> LightningModule:
+        """Without `on_cpu`, tensors in plain attributes, such as class weights, stay on the training device."""
+        source = self._copyable(pl_module)
+        replica = cpu_replica(source) if on_cpu else device_replica(source).float()
+        if checkpoint is not None:
+            replica.trainer = pl_module.trainer
+            checkpoints.run_load_hook(replica, checkpoint)
+            weights, _, stored = checkpoints.split(checkpoint)
             checkpoints.load_into(replica, weights, strict=pl_module.strict_loading)
             stored_state.load(simulation_of(replica), stored)
             switch_to_int8(replica)
@@ -198,12 +211,6 @@ class Int8Export(Callback):
         added = {name: value for name, value in vars(pl_module).items() if not (name[0] == "_" or callable(value))}
         vars(self._unsharded).update(added)
         return self._unsharded
-
-    def _twin(self, pl_module: LightningModule, replica: LightningModule) -> LightningModule:
-        """The replica's numbers in a copy whose other tensors, such as class weights, are on the training device."""
-        twin = device_replica(self._copyable(pl_module)).float()
-        twin.load_state_dict(replica.state_dict(), strict=pl_module.strict_loading)
-        return twin
 
     def _announce(self, trainer: Trainer, report: Report, explained: Explained | None) -> None:
         assert explained is not None

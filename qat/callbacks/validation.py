@@ -116,11 +116,11 @@ class Validation:
             reduced.limit_batches = max(math.floor(self.batches * fraction), 1)
         return reduced
 
-    def task(self, max_samples: int | None, place: Callable[[Any], nn.Module] | None = None) -> Callable[[Any], Task]:
-        """For `Export.task`. `place` gives the copy to validate, if that is not the CPU replica itself."""
+    def task(self, max_samples: int | None, make_copy: Callable[[], nn.Module] | None = None) -> Callable[[Any], Task]:
+        """For `Export.task`. `make_copy` gives the copy to validate, if that is not the CPU replica itself."""
 
         def set_up(replica: nn.Module) -> Task:
-            model = place(replica) if place else replica
+            model = make_copy() if make_copy else replica
             scores = float_and_simulated(self, model)
             if max_samples is None or self.samples <= max_samples:
                 return Task(model, self, scores, {"samples": self.samples, "checked_samples": self.samples})

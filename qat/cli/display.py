@@ -78,6 +78,8 @@ def show_report(report: Report, path: Path | None = None) -> None:
     print(f"Against the simulation: relative error {error:.2g} (limit {limit:.2g}){top1}")
     for kind in ("int8", "float"):
         print(f"In {kind}: {', '.join(f'{n} {op}' for op, n in report.ops[kind].items()) or 'nothing'}")
+    if report.get("epoch") is not None:
+        print(f"From epoch {report.epoch}, in {printable(report.checkpoint)}")
     if len(report.runtimes) > 1:
         print(f"Fastest runtime: {report.fastest_runtime}")
     for note in report.notes:

@@ -128,12 +128,20 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> str:
     return prefix
 
 
+def run_load_hook(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    """A LightningModule takes back here what its `on_save_checkpoint` has stored beside the weights."""
+    if "pytorch-lightning_version" in checkpoint and (hook := getattr(model, "on_load_checkpoint", None)):
+        hook(checkpoint)
+
+
 def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
     """Prepares and loads a freshly built model from a QAT checkpoint or state dict alone, in place.
 
     `model` is the module that was trained, or the prepared network inside it.
     """
-    weights, module, stored = split(checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint))
+    contents = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
+    run_load_hook(model, contents)
+    weights, module, stored = split(contents)
     if not stored:
         raise CheckpointError(
             "The checkpoint holds no quantization. Train on from it with `qat train init_from=FILE`, or load it with "

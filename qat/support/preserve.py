@@ -1,9 +1,10 @@
 """Running a model without leaving a mark on it."""
 
+import functools
 import operator
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -62,6 +63,8 @@ class _ModuleSnapshot:
         self.containers: list[tuple[Any, Any]] = []
         #: By id: the tensor, its values, and the version that it had if that counts all its changes.
         self.tensors: dict[int, tuple[Tensor, Tensor, int | None]] = {}
+        #: Each puts back one array or one random generator.
+        self.others: list[Callable[[], Any]] = []
         self.trainable = [(p, p.requires_grad) for p in module.parameters(recurse=False)]
         # Batch norm and writes through `.data` leave a tensor's version as it is.
         for tensor in (*own_parameters(module).values(), *own_buffers(module).values()):
@@ -79,6 +82,14 @@ class _ModuleSnapshot:
         if isinstance(value, Tensor):
             if not nn.parameter.is_lazy(value) and value.numel() <= _LARGEST_ATTRIBUTE:
                 self._save_tensor(value, versioned=True)
+        elif isinstance(value, numpy.ndarray):
+            if value.flags.writeable and value.size <= _LARGEST_ATTRIBUTE:
+                self.others.append(functools.partial(numpy.copyto, value, value.copy()))
+        elif (undo := _generator_undo(value)) is not None:
+            self.others.append(undo)
+        elif depth and isinstance(value, tuple):
+            for member in value[:_LONGEST_SEARCHED]:
+                self._save(member, depth - 1)
         elif depth and isinstance(value, dict | list | set | deque):
             self.containers.append((value, list(value.items() if isinstance(value, dict) else value)))
             if len(value) <= _LONGEST_SEARCHED:
@@ -90,6 +101,8 @@ class _ModuleSnapshot:
     def restore(self) -> None:
         for container, members in self.containers:
             _refill(container, members)
+        for undo in self.others:
+            undo()
         for parameter, trainable in self.trainable:
             parameter.requires_grad = trainable
         for tensor, values, version in self.tensors.values():
@@ -97,6 +110,15 @@ class _ModuleSnapshot:
                 tensor.data = values.clone()
             elif version is None or version_of(tensor) != version:
                 tensor.data.copy_(values)  # Through `data`, so that a backward pass still to come sees no change.
+
+
+def _generator_undo(value: Any) -> Callable[[], Any] | None:
+    """If the value is a random generator, a function that gives it back the state that it has now."""
+    if isinstance(value, torch.Generator | numpy.random.RandomState):
+        return functools.partial(value.set_state, value.get_state())  # type: ignore[arg-type]
+    if isinstance(value, numpy.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return functools.partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def _is_users_object(value: Any) -> bool:

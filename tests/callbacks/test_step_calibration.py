@@ -1,8 +1,10 @@
 """The callback calibrates on what the network receives in `training_step`, with any loader and no other effect."""
 
 import copy
+import random
 
 import lightning as L
+import numpy
 import pytest
 import torch
 import torchmetrics
@@ -220,3 +222,60 @@ def test_the_real_step_has_its_gradients_under_autocast():
     before = snapshot(module.net)
     trainer(Qat(), max_steps=1, precision="bf16-mixed").fit(module, loader())
     assert not any(torch.equal(before[key], value) for key, value in module.net.state_dict().items())
+
+
+class Holder:
+    def __init__(self, samples):
+        self.x = torch.stack([x for x, _ in samples])
+
+
+class Meddling(Frozen):
+    """Its step changes things that lie outside the module's tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.second, self.counts, self.held = iter(range(100)), numpy.zeros(1), (torch.zeros(1),)
+        self.generators = torch.Generator().manual_seed(0), numpy.random.default_rng(0), random.Random(0)
+
+    def training_step(self, batch, batch_idx):
+        batch.x = batch.x - 1
+        self.counts += 1
+        self.held[0].add_(1)
+        (group,) = self.optimizers().param_groups
+        group["momentum"] += 0.01
+        drawn = float(torch.rand(1, generator=self.generators[0])), *(each.random() for each in self.generators[1:])
+        self.seen.append(
+            (next(self.second), float(batch.x.mean()), drawn, group["momentum"], *self.counts, *self.held[0].tolist())
+        )
+        self.trainer.should_stop = self.trainer.should_stop or batch_idx == 5
+        return self(batch.x).square().mean()
+
+
+@pytest.mark.parametrize("kind", [DataLoader, OwnLoader])
+def test_running_ahead_changes_nothing_that_training_sees(kind):
+    seen = []
+    for callbacks in ([], [Qat()]):
+        trainer(*callbacks).fit(module := Meddling(), kind(loader(64).dataset, 8, collate_fn=Holder))
+        seen.append(module.seen)
+    assert len(seen[0]) == 6
+    assert seen[0] == seen[1]
+
+
+class Shifting(L.Callback):
+    calls = 0
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self.calls += 1
+        batch[0] = batch[0] + 10
+
+
+class ScalesInAHook(Frozen):
+    def on_train_batch_start(self, batch, batch_idx):
+        batch[0].mul_(0.1)
+
+
+def test_hooks_that_change_the_batch_before_the_step_count():
+    first, shifting = AtFirstStep(), Shifting()
+    trainer(shifting, Qat(EXTREMES), first, max_epochs=1).fit(ScalesInAHook(), loader(64))
+    assert first.ranges["net.0:conv2d input"][1] == pytest.approx(0.1 * (float(DATA.max()) + 10))
+    assert shifting.calls == 8

@@ -268,7 +268,16 @@ def test_a_resume_applies_new_optimizer_settings(runs):
 
 @pytest.mark.parametrize(
     "change",
-    ["seed=1", "data.batch_size=32", "optimizer=sgd", "qconfig=float", "recipe=audio", "export.monitor=val/loss"],
+    [
+        "seed=1",
+        "data.batch_size=32",
+        "optimizer=sgd",
+        "qconfig=float",
+        "recipe=audio",
+        "export.monitor=val/loss",
+        "trainer.limit_val_batches=0",
+        "trainer.accumulate_grad_batches=4",
+    ],
 )
 def test_a_refused_resume_changes_nothing(change, runs):
     before = contents("a")
@@ -502,3 +511,68 @@ def test_a_truncated_image_in_a_worker_is_one_line():
     message = error_of("train", *IMAGES, *SHORT, "export=none", "data.num_workers=1")
     assert message.startswith("error: images/val/a/cut.png is not a readable image")
     assert "Traceback" not in message
+
+
+def test_a_resumed_sweep_does_not_give_one_job_anothers_run():
+    sweep = ["train", "-m", *SHORT, "qconfig=float", "run_dir=s", "resume=auto"]
+    main([*sweep, "optimizer.lr=0.03,0.001"])
+    before = contents("s/0"), contents("s/1")
+    assert "holds a run with another optimizer.lr" in error_of(*sweep, "trainer.max_epochs=3", "optimizer.lr=0.1,0.03")
+    assert (contents("s/0"), contents("s/1")) == before
+    main([*sweep, "trainer.max_epochs=3", "optimizer.lr=0.03,0.001,0.1"])
+    assert [last(f"s/{job}")["global_step"] for job in range(3)] == [9, 9, 9]
+
+
+OWN_MODULE = """
+import nets, torch
+from torch.utils.data import DataLoader
+
+class Own(nets.Lit):
+    temperature = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def forward(self, x):
+        return self.net(x) / self.temperature
+
+    def setup(self, stage):
+        self.parts = torch.utils.data.random_split(nets.loader(64, scale=50).dataset, [48, 16])
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] / 50, batch[1]
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+
+    def on_train_start(self):
+        self.temperature = 4.0
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["temperature"] = self.temperature
+
+    def on_load_checkpoint(self, checkpoint):
+        self.temperature = checkpoint["temperature"]
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], 8)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], 8)
+"""
+
+
+@pytest.mark.parametrize("scheme", ["auto", "float"])
+def test_a_checkpoint_opens_with_the_modules_own_split_hooks_and_step(scheme):
+    Path("own_module.py").write_text(OWN_MODULE)
+    own = ["model=custom", "model._target_=own_module.Own", "data=none", "trainer.max_epochs=2", "logger=csv"]
+    main(["train", *own, f"qconfig={scheme}", "run_dir=a"])
+    main(["convert", "run_dir=a"])
+    with next(Path("a").glob("logs/*/metrics.csv")).open() as log:
+        logged = [float(row["val_loss"]) for row in csv.DictReader(log) if row["val_loss"]][-1]
+    scores = {variant: metrics["val_loss"] for variant, metrics in report_in(".")["metrics"].items()}
+    assert scores["float" if scheme == "float" else "simulated"] == pytest.approx(logged, rel=1e-5)
+    assert report_in(".")["agreement"]["quantization_error"] < 0.05

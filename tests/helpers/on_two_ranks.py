@@ -186,7 +186,10 @@ class Collecting(Counting):
     """Its steps have collectives of their own, and one metric that only rank 0 logs."""
 
     def training_step(self, batch, batch_idx):
-        return super().training_step((batch[0] - self.all_gather(batch[0]).mean(), batch[1]), batch_idx)
+        calls = 1 if hasattr(self.net, "unshard") else 1 + (batch_idx + RANK) % 2  # FSDP needs equally many.
+        shifted = batch[0] - self.all_gather(batch[0]).mean()
+        loss = sum(Lit.training_step(self, (shifted, batch[1]), batch_idx) for _ in range(calls))
+        return loss + 0 * self.all_gather(loss.detach()).mean()
 
     def on_validation_epoch_end(self):
         super().on_validation_epoch_end()

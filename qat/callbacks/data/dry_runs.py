@@ -1,28 +1,30 @@
 """Finds out what `training_step` passes to the network, by running it on other batches without any effect."""
 
-import functools
+import copy
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from qat.callbacks.data.side_effects import keeping_iterators, users_callbacks, without_effects
+from qat.callbacks.internals import trainer as internals
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation.simulation import Simulation
-from qat.support.distributed import over_ranks
+from qat.support.distributed import many_ranks, over_ranks
 from qat.support.errors import first_line
 from qat.support.examples import Example
-from qat.support.overriding import overriding
 from qat.support.preserve import leaving_no_mark
-from qat.support.pytree import map_tensors
+from qat.support.pytree import map_tensors, tensors_in
 
 #: A call of the network or of a part of it: the scope's key, and the arguments.
 Call = tuple[str, Example]
 #: A loader may give None, and a step may skip the network.
-TRIES_PER_BATCH = 4
+_TRIES_PER_BATCH = 4
 
 
 def replay(simulation: Simulation, calls: list[Call]) -> list[Any]:
@@ -40,45 +42,36 @@ class _Enough(BaseException):
     """Ends a dry run. It is no Exception, so that the user's own handlers let it through."""
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+def copy_of(batch: Any) -> Any:
+    """Steps and hooks change batches in place, those of the user's own class too."""
+    return copy.deepcopy(batch, {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)})
 
 
-class _Inert:
-    """An optimizer or a scheduler whose steps change nothing."""
-
-    zero_grad = staticmethod(_nothing)
-
-    def __init__(self, real: Any) -> None:
-        self.real = real
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.real, name)
-
-    def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return closure() if callable(closure) else None
+def run_like_lightning(trainer: Trainer, step: Callable[..., Any], batch: Any, index: int) -> None:
+    """Takes a loader's batch through the hooks that come before `step`, and then through that."""
+    module, batch = trainer.lightning_module, internals.batch_for_step(trainer, batch)
+    for callback in users_callbacks(trainer):
+        callback.on_train_batch_start(trainer, module, batch, index)
+    if module.on_train_batch_start(batch, index) != -1:
+        run_step(trainer, step, batch, index)
 
 
-def _inert(getter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    found = getter(*args, **kwargs)
-    return [_Inert(each) for each in found] if isinstance(found, list) else found and _Inert(found)
-
-
-def _without_effects(module: LightningModule) -> Any:
-    getters = {name: functools.partial(_inert, getattr(module, name)) for name in ("optimizers", "lr_schedulers")}
-    actions = dict.fromkeys(("log", "log_dict", "print", "manual_backward", "clip_gradients"), _nothing)
-    return overriding(module, **getters, **actions)
+def run_step(trainer: Trainer, step: Callable[..., Any], batch: Any, index: int) -> None:
+    takes_index = len(inspect.signature(step).parameters) > 1
+    with trainer.precision_plugin.train_step_context():
+        step(batch, index) if takes_index else step(batch)
 
 
 class DryRuns:
     """Runs a step with no gradients, logging or optimizers, and then puts the module back as it was.
 
-    The first run goes to the step's end, to count its calls of the network. Later ones stop at the last call.
+    In one process, the first run goes to the step's end, to count its calls of the network, and later ones stop at the
+    last call. With many ranks every run goes to the end, since the others may wait in a collective there.
 
     Args:
-        module: The LightningModule, in the modes that the step expects.
+        module: The LightningModule, attached to a trainer and in the modes that the step expects.
         simulation: That of its network.
-        step: Runs the step on a batch and on its number, counted from 0.
+        step: Runs the step on a copy of a batch, and on that batch's number, counted from 0.
     """
 
     def __init__(self, module: LightningModule, simulation: Simulation, step: Callable[[Any, int], Any]) -> None:
@@ -94,13 +87,13 @@ class DryRuns:
 
         def record(scope: Scope, arguments: Example, run: Callable[[], Any]) -> Any:
             calls.append((scope.key, map_tensors(Tensor.clone, arguments)))
-            if len(calls) == self.calls_per_step:
+            if len(calls) == self.calls_per_step and not many_ranks():
                 raise _Enough
             return run()
 
         with (
             leaving_no_mark(self.module),
-            _without_effects(self.module),
+            without_effects(self.module),
             self.simulation.intercepting(record),
             self.simulation.switched(observe=False),
             torch.no_grad(),
@@ -108,7 +101,7 @@ class DryRuns:
             for each, training in self.modes:
                 each.training = training
             try:
-                self.step(map_tensors(Tensor.clone, batch), number)
+                self.step(copy_of(batch), number)
             except _Enough:
                 pass
             except Exception as error:  # Such as a backward pass. If the fault is real, the real step raises it.
@@ -119,13 +112,14 @@ class DryRuns:
     def examples(self, batches: Iterable[Any], count: int) -> Iterator[Example]:
         """The calls of up to `count` steps, for `replay`. All ranks run as many, since a step may have collectives."""
         device = self.simulation.ranges.state.device
-        usable = (batch for batch in itertools.islice(batches, TRIES_PER_BATCH * count) if batch is not None)
-        for number in itertools.count():
-            batch = next(usable, None) if self.successes < count else None
-            if largest_over_ranks(batch is None, device):
-                return
-            calls = self._calls(batch, number)
-            if most_calls := largest_over_ranks(len(calls), device):
-                self.calls_per_step = self.calls_per_step or most_calls
-                self.successes += 1
-                yield Example((calls,), {})
+        usable = (batch for batch in itertools.islice(batches, _TRIES_PER_BATCH * count) if batch is not None)
+        with keeping_iterators(self.module):
+            for number in itertools.count():
+                batch = next(usable, None) if self.successes < count else None
+                if largest_over_ranks(batch is None, device):
+                    return
+                calls = self._calls(batch, number)
+                if most_calls := largest_over_ranks(len(calls), device):
+                    self.calls_per_step = self.calls_per_step or most_calls
+                    self.successes += 1
+                    yield Example((calls,), {})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
 
@@ -34,10 +34,15 @@ FACTS = ("num_classes", "in_channels")
 
 
 def build_data(config: Config, checkpoint: dict[str, Any], path: Path | None) -> LightningDataModule | None:
-    """With a checkpoint of `qat train`, a built-in data module gets that run's classes and split."""
+    """With a checkpoint of `qat train`, a built-in data module gets that run's classes and split.
+
+    It also seeds, so that a split that `setup` draws is the same in every command and on any number of ranks.
+    """
+    seed_everything(config.seed, verbose=False)
     if not config.data:
         return None
     data = targets.build("data", config.data)
+    seed_everything(config.seed, verbose=False)
     if not isinstance(data, LightningDataModule):
         raise ConfigError(f"data._target_ gives a {type(data).__name__}. It must give a LightningDataModule.")
     run = checkpoint.get(stored.CHECKPOINT_KEY)
@@ -110,10 +115,7 @@ def example_for(experiment: Experiment, data: LightningDataModule | None) -> Exa
     with keeping_random_state(experiment.module):
         if (batch := next(training_batches(data.train_dataloader()), None)) is None:
             raise DataError("The training data is empty, or smaller than one batch. Lower data.batch_size.")
-        assert data.trainer is not None
-        batch = data.on_before_batch_transfer(batch, 0)
-        batch = data.transfer_batch_to_device(batch, data.trainer.strategy.root_device, 0)
-        batch = data.on_after_batch_transfer(batch, 0)
+        batch = internals.batch_for_step(experiment.module.trainer, batch)
     if experiment.model is not experiment.module or isinstance(batch, Mapping):
         example = split_batch(batch)[0]
     else:

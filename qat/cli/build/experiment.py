@@ -20,6 +20,7 @@ from qat.cli.config.schema import Config, Grid, QConfigs, Rule
 from qat.config.mapping import QConfigMapping
 from qat.config.qconfig import PARTS, QConfig
 from qat.support.errors import ConfigError
+from qat.support.preserve import keeping_random_state
 from qat.tasks.classification import Classification
 
 
@@ -71,7 +72,8 @@ def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weigh
     optimizer = functools.partial(_optimizer, config.optimizer)
     if config.optimizer:
         optimizer([torch.zeros(1, requires_grad=True)])  # A wrong setting shows now, and not once all is loaded.
-    model = targets.build("model", section, {**facts, "optimizer": optimizer})
+    with keeping_random_state():  # A `setup` that comes after this may draw a split.
+        model = targets.build("model", section, {**facts, "optimizer": optimizer})
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
     if not job.from_stored or job.given_under("qconfig"):

@@ -10,11 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
-from qat.callbacks.data.dry_runs import DryRuns, replay
+from qat.callbacks.data.dry_runs import DryRuns, replay, run_like_lightning
+from qat.callbacks.internals import trainer as internals
 from qat.callbacks.network import choose_network, network_examples
 from qat.callbacks.training import QuantizationAwareTraining
 from qat.callbacks.validation import Validation
@@ -87,19 +89,16 @@ class Opened:
         if not is_overridden("train_dataloader", source):
             raise DataError("Calibration needs training data. Add data=NAME.")
 
-        def step(batch: Any, number: int) -> None:
-            batch = source.on_before_batch_transfer(batch, 0)
-            batch = source.on_after_batch_transfer(source.transfer_batch_to_device(batch, module.device, 0), 0)
-            takes_index = module.training_step.__code__.co_argcount > 2
-            module.training_step(batch, *[number] * takes_index)
-
+        step = functools.partial(run_like_lightning, module.trainer, module.training_step)
         simulation, count = simulation_of(module), max(self.config.schedule.calibration_steps, 1)
         dry_runs = DryRuns(module.train(), simulation, step)
         module.eval()
         with keeping_random_state(), simulation.switched(fake_quant=False):
             steps = list(dry_runs.examples(data_module.training_batches(source.train_dataloader()), count))
         if not steps:
-            raise DataError(f"Calibration cannot run the module's training_step, as {dry_runs.failure}.")
+            raise DataError(
+                f"Calibration cannot run the module's training_step, as {dry_runs.failure}. Use qat train init_from=FILE, or qat.calibrate in Python."
+            )
         return steps
 
     def network_calls(self, steps: list[Example], count: int) -> list[Example]:
@@ -151,7 +150,7 @@ def _has_files(path: Path) -> bool:
 def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opened:
     path = Path(config.checkpoint) if config.checkpoint else None
     checkpoint = checkpoints.read_checkpoint(path) if path else {}
-    run, (weights, _, quantization) = checkpoint.get(stored.CHECKPOINT_KEY, {}), checkpoints.split(checkpoint)
+    run, quantization = checkpoint.get(stored.CHECKPOINT_KEY, {}), checkpoints.split(checkpoint)[2]
     qconfig = _qconfig(job, config, bool(checkpoint), bool(quantization))
     if not run:
         config = config.model_copy(
@@ -159,22 +158,25 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
         )
 
     lightning = trainer.on_the_cpu()
-    seed_everything(config.seed, verbose=False)
     data = data_module.build_data(config, checkpoint, path)
     is_here = _set_up(data, lightning, job.data_missing, optional=bool(run and quantization and not needs_data))
     facts = {**data_module.facts_of(data if is_here else None), **run.get("facts", {})}
     built = experiment.build_experiment(job, config, facts, calibrates and not checkpoint)
-    _attach(built.module, lightning, is_users=built.model is built.module)
+    _attach(built.module, data if is_here else None, lightning, is_users=built.model is built.module)
+    if is_here and not isinstance(data, SplitData | None) and type(data).__qualname__ in checkpoint:
+        data.load_state_dict(checkpoint[type(data).__qualname__])
     if quantization:
         checkpoints.restore(built.module, checkpoint)
         network, parts = next(iter(simulations_in(built.module))), simulation_of(built.module).plan.roots
     else:
         network, parts = choose_network(built.module, built.modules)
         if checkpoint:
-            checkpoints.load_weights(built.model, weights)
+            checkpoints.run_load_hook(built.model, checkpoint)
+            checkpoints.load_weights(built.model, checkpoints.split(checkpoint)[0])
 
     training = checkpoint.get("callbacks", {}).get(QuantizationAwareTraining.__name__, {})
     entries = {"checkpoint": path.name if path else None, "calibration": training.get("calibration")}
+    entries["epoch"] = checkpoint.get("epoch") if run else None
     entries.update(getattr(data, "report_entries", {}) if is_here or isinstance(data, SplitData) else {})
     data = data if is_here else None
     blank = Example(*run["example"]) if data is None and run.get("example") else None
@@ -190,13 +192,15 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
     return opened
 
 
-def _attach(module: LightningModule, lightning: Trainer, is_users: bool) -> None:
-    module.trainer = lightning
-    lightning.strategy.connect(module)
+def _attach(module: LightningModule, data: LightningDataModule | None, lightning: Trainer, is_users: bool) -> None:
+    internals.attach(lightning, module, data)
+    lightning.state.fn, lightning.training = TrainerFn.FITTING, True
     if is_users:
         module.prepare_data()
-        module.setup("fit")
+        module.setup(TrainerFn.FITTING)
         module.configure_model()
+    if not module.automatic_optimization:
+        lightning.strategy.setup_optimizers(lightning)  # Its training_step asks for them.
 
 
 def _qconfig(job: Job, config: Config, has_checkpoint: bool, is_quantized: bool) -> QConfigs:

@@ -119,7 +119,8 @@ def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job],
         for_hydra.append(f"hydra.searchpath=[{','.join(as_text(f'file://{folder}') for folder in folders)}]")
 
     given = {key: override.typed for override in overrides for key in override.keys() if not key.startswith("hydra")}  # noqa: SIM118
-    template = Job(command, {}, [], given, import_paths, from_stored=base is not None)
+    swept = [override.key for override in overrides if override.is_sweep]
+    template = Job(command, {}, [], given, import_paths, swept, from_stored=base is not None)
     choices = [override.typed for override in overrides if override.key in groups]
     task = functools.partial(_run_job, run, template, choices, is_sweep)
     # Not `hydra.main`: it reads sys.argv with a parser of its own, which Python 3.14 refuses.

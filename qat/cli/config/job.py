@@ -18,6 +18,8 @@ class Job:
     #: The overrides as they were typed, by their dotted keys. A config group's key is its name.
     given: dict[str, str]
     import_paths: list[str]
+    #: The keys that a sweep gives several values.
+    swept: list[str]
     #: Whether the config carries on from a stored one.
     from_stored: bool = False
     #: Why the stored data section is left out, if it is.

@@ -41,6 +41,7 @@ class Override:
     value: Any
     #: The same in Hydra's grammar.
     for_hydra: str
+    is_sweep: bool = False
 
     def keys(self) -> Iterator[str]:
         """The settings that it gives: its key, or those in its dict."""
@@ -115,4 +116,4 @@ def parse(typed: str, groups: Collection[str], sweeps: bool) -> Override:
     if key.startswith(_MODULE_RULES):
         hydra_key, values = "++qconfig.modules", [_module_rule(key.removeprefix(_MODULE_RULES), v) for v in values]
     read = None if parsed.is_sweep_override() else parsed.value()
-    return Override(typed, key, read, f"{hydra_key}={','.join(values)}")
+    return Override(typed, key, read, f"{hydra_key}={','.join(values)}", parsed.is_sweep_override())

@@ -25,7 +25,16 @@ _FIXED = {
     "model._target_": "the checkpoint is from another model",
     "model.pretrained": "the weights come from the run's own checkpoint",
     "data._target_": "the run was trained on other data",
-    "data.batch_size": "the steps and the learning-rate schedule are counted in its batches",
+    **dict.fromkeys(
+        (
+            "data.batch_size",
+            "trainer.accumulate_grad_batches",
+            "trainer.limit_train_batches",
+            "trainer.overfit_batches",
+        ),
+        "it decides the steps in an epoch, which the learning-rate schedule counts in",
+    ),
+    "trainer.limit_val_batches": "best.ckpt was chosen on those batches",
     "schedule.float_share": "the start has been stored as schedule.quantize_at",
     "export.monitor": "best.ckpt was chosen by it",
     "export.mode": "best.ckpt was chosen by it",
@@ -58,6 +67,15 @@ def require_resumable(changed: list[str], now: dict[str, Any], keeps_global_batc
                 raise _refusal(key, reason)
         if built_in_data and is_under(key, "data") and not is_under(key, *CIRCUMSTANCES):
             raise _refusal(key, "the preprocessing and the split must stay those that the model was trained with")
+
+
+def require_same_job(changed: list[str], swept: list[str]) -> None:
+    """A sweep's jobs find their folders by number, so another list of values would mix up their runs."""
+    for key in (key for key in changed if is_under(key, *swept)):
+        raise ConfigError(
+            f"This job's folder holds a run with another {key}. Keep the sweep's values in their order, and add new "
+            "ones at the end, or choose another run_dir."
+        )
 
 
 def require_own_optimizer_unchanged(changed: list[str]) -> None:

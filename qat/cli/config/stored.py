@@ -144,7 +144,7 @@ def _path(overrides: list[Override], key: str) -> Path | None:
 def starting_point(command: str, overrides: list[Override], sweeps: bool) -> dict[str, Any] | None:
     """The stored config that this command carries on from, or None if it composes a new one."""
     if command != "train":
-        if sweeps and any(o.key in ("checkpoint", "run_dir") and o.value is None for o in overrides):
+        if sweeps and any(o.key in ("checkpoint", "run_dir") and o.is_sweep for o in overrides):
             raise ConfigError(f"qat {command} cannot sweep over checkpoints. Run it once for each.")
         run_dir, checkpoint = _path(overrides, "run_dir"), _path(overrides, "checkpoint")
         if checkpoint is not None or run_dir is not None:

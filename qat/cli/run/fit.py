@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
+from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -28,7 +28,6 @@ from qat.config.schedule import Event
 from qat.engine import checkpoints
 from qat.exporting.pipeline import FailedCheck
 from qat.support.errors import ConfigError, first_line
-from qat.support.preserve import keeping_random_state
 from qat.tasks.classification import Classification
 
 
@@ -41,18 +40,15 @@ def fit(job: Job, config: Config, folder: Path, cluster: Cluster | None) -> None
     last = LastCheckpoint(folder / "checkpoints" / "last.ckpt", config.checkpoint_every_n_steps)
     loggers = trainer.build_loggers(config.logger, folder, run_folder.run_id(folder))
     lightning = trainer.build_trainer(config.trainer, cluster, [last], logger=loggers, default_root_dir=folder)
-    seed_everything(config.seed, verbose=False)
     data = data_module.build_data(config, checkpoint, resumed)
     with ExitStack() as stack:
         with_weights = not (resumed or config.init_from)
+        facts = {}
         if data is not None and data_module.model_needs_facts(config):
             data_module.set_up(data, lightning)
             stack.enter_context(data_module.already_set_up(data))
-            built = experiment.build_experiment(job, config, data_module.facts_of(data), with_weights)
-        else:
-            # A data module may draw its split in `setup`, which must come out alike when the checkpoint is opened.
-            with keeping_random_state():
-                built = experiment.build_experiment(job, config, {}, with_weights)
+            facts = data_module.facts_of(data)
+        built = experiment.build_experiment(job, config, facts, with_weights)
         _load_weights(config, built, checkpoint)
         del checkpoint
         if config.compile:
@@ -75,6 +71,7 @@ def _changes(job: Job, config: Config, checkpoint: dict[str, Any], path: Path, c
     now = stored.settings_of(stored.storable(job), path)
     now = {key: value for key, value in now.items() if key in before or key not in ("task", "optimizer")}
     changed = resuming.changed_keys(before, now)
+    resuming.require_same_job(changed, job.swept)
     global_batch = checkpoint.get("callbacks", {}).get(Resumable.__name__, {}).get("global_batch")
     batch_size = (config.data or {}).get("batch_size")
     same_steps = isinstance(batch_size, int) and batch_size * (cluster.size if cluster else 1) == global_batch
