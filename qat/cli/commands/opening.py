@@ -97,7 +97,8 @@ class Opened:
             steps = list(dry_runs.examples(data_module.training_batches(source.train_dataloader()), count))
         if not steps:
             raise DataError(
-                f"Calibration cannot run the module's training_step, as {dry_runs.failure}. Use qat train init_from=FILE, or qat.calibrate in Python."
+                f"Calibration cannot run the module's training_step, as {dry_runs.failure}. "
+                "Use qat train init_from=FILE, or qat.calibrate in Python."
             )
         return steps
 

@@ -77,12 +77,22 @@ def spread_grids(graph: ir.Graph) -> None:
         chain, source = _upstream(node, also=("Clip",))
         reshaped = any(link.op_type in ("Reshape", "Flatten") for link in chain)
         private = all(has_one_use(link.inputs[0]) for link in (node, *chain))
-        if source is not None and source.op_type in ("Gemm", "GlobalAveragePool") and reshaped and private:
+        behind_kernel = source is not None and source.op_type in ("Gemm", "GlobalAveragePool") and reshaped
+        if private and (behind_kernel or _is_int8_convolution(source)):
             for link in chain:
                 _mark_input(link, quantizer)
     for node in list(graph):
         if _quantizer(node) is not None and _quantizer(_source(node)) == _quantizer(node) and node.inputs[0]:
             Builder(node).replace_anchor(node.inputs[0])
+
+
+def _is_int8_convolution(node: ir.Node | None) -> bool:
+    """One that a lowering has put between transposes has its weight transposed too."""
+    if node is None or node.op_type != "Conv" or (weight := node.inputs[1]) is None:
+        return False
+    while (producer := weight.producer()) is not None and producer.op_type == "Transpose" and producer.inputs[0]:
+        weight = producer.inputs[0]
+    return bool(weight.meta.get(INT8))
 
 
 def dequantize_once(graph: ir.Graph) -> None:
