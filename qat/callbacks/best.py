@@ -1,4 +1,4 @@
-"""The checkpoint that gets exported, and how far its file is trusted."""
+"""Finds and reads the best checkpoint. Only a file that this run wrote is trusted to be unpickled."""
 
 import os
 from pathlib import Path
@@ -25,7 +25,7 @@ def _stamp(path: str) -> int | None:
 class Provenance:
     """Tells the checkpoints that this run has written from those that a loaded checkpoint merely names.
 
-    Make it when training starts: FSDP2 restores the callbacks later than the other strategies do.
+    Create it when training starts, because FSDP2 restores the callbacks later than the other strategies do.
     """
 
     def __init__(self, trainer: Trainer) -> None:
@@ -38,7 +38,7 @@ class Provenance:
 
 
 def read_best(path: str, is_own: bool) -> dict[str, Any]:
-    """This run's own file may hold any hyperparameters. Any other is read as tensors and plain data."""
+    """Reads a checkpoint. This run's own may hold any hyperparameters; any other only tensors and plain data."""
     if Path(path).is_dir():
         if not is_own:
             raise ExportError(

@@ -1,4 +1,4 @@
-"""Calibration and the re-estimation of BN statistics, on what `training_step` gives the network."""
+"""Calibration and BN re-estimation, on the inputs that `training_step` passes to the network."""
 
 import functools
 import inspect
@@ -24,25 +24,25 @@ _FEWEST_FOR_STATISTICS = 2
 
 
 class StepSample:
-    """The network's inputs in the training step at hand, and in dry runs of that step on other batches.
+    """Collects the network's inputs from dry runs of `training_step`, on the current batch and on others.
 
     Args:
-        trainer: The trainer, in a training step.
-        simulation: That of the module's network.
+        trainer: The trainer, while it runs `training_step`.
+        simulation: The simulation of the module's network.
         step: The module's own `training_step`.
-        args: Its arguments: the batch, and perhaps its index.
+        args: The arguments of `training_step`: the batch, and perhaps its index.
     """
 
     def __init__(self, trainer: Trainer, simulation: Simulation, step: Callable[..., Any], args: tuple[Any, ...]):
         self.trainer, self.simulation, self.step = trainer, simulation, step
         self.fetches_itself = "dataloader_iter" in inspect.signature(step).parameters
-        self.batch = None if self.fetches_itself else copy_of(args[0])  # The real step may change it.
+        self.batch = None if self.fetches_itself else copy_of(args[0])  # `training_step` may change it.
         self.index = internals.batches_done(trainer)
         self.dry_runs = DryRuns(trainer.lightning_module, simulation, self._run)
         self.replay = functools.partial(replay, simulation)
 
     def _run(self, batch: Any, number: int) -> None:
-        """The first batch has been through Lightning's hooks already."""
+        """Runs `training_step`. Batch 0 skips Lightning's hooks, because it has been through them already."""
         run = run_like_lightning if number else run_step
         run(self.trainer, self.step, batch, self.index + number)
 
@@ -54,7 +54,7 @@ class StepSample:
 
 
 class Calibrator:
-    """Calibrates once, and keeps for the log and the report what it was done on.
+    """Calibrates once, and records for the log and the report how many batches it used.
 
     Args:
         batches: How many training batches each rank takes.
@@ -89,7 +89,7 @@ class Calibrator:
         return False
 
     def calibrate(self, sample: StepSample) -> bool:
-        """False if no dry run reached the network. The real step's first call is then all that there is."""
+        """Calibrates on dry runs. Returns False if none reached the network; `calibrate_on_call` is the fallback."""
         simulation = sample.simulation
         with keeping_random_state(simulation.root):
             examples = sample.examples(self.batches)
@@ -103,7 +103,8 @@ class Calibrator:
         return True
 
     def calibrate_on_call(self, simulation: Simulation, scope: Scope, arguments: Example) -> None:
-        # One call is no match for the extremes that float steps before it have collected.
+        """Calibrates on the first real call of the network."""
+        # Ranges that earlier float steps have collected are better than those from a single call.
         unfit = not simulation.ranges.none_seen() or scope.name not in simulation.plan.roots
         if not largest_over_ranks(unfit, simulation.ranges.state.device):
             simulation.share_statistics(simulation.phases)
@@ -112,7 +113,7 @@ class Calibrator:
             self._conclude(1, f"The model was calibrated on its first batch alone: {self._cause}.")
 
     def reestimate(self, sample: StepSample) -> None:
-        """Measures anew the statistics of the batch norms that still move."""
+        """Measures again the statistics of the batch norms that are not frozen."""
         simulation = sample.simulation
         norms = batch_norm.batch_norms(simulation).items()
         live = [module for name, module in norms if module.training and not simulation.phases[name].freeze_bn]

@@ -1,4 +1,4 @@
-"""The callback that ships the int8 model at the end of a fit."""
+"""The callback that exports and checks the int8 model at the end of a fit."""
 
 import functools
 import os
@@ -33,18 +33,23 @@ from qat.support.pytree import map_tensors
 
 
 class Int8Export(Callback):
-    """Writes `model.onnx` (or `.pt2`), `report.json` and `report.html`, from the best quantized checkpoint.
+    """A Lightning callback that writes `model.onnx` (or `.pt2`), `report.json` and `report.html` after the fit.
 
-    The best is that of the ModelCheckpoint with a `monitor`; without one, the final weights are used.
+    It exports the best quantized checkpoint of the ModelCheckpoint that has a `monitor`, or else the final weights. The
+    module's own `validation_step` scores the file. A failed check raises, and after a passed one `report` holds the
+    `Report`. A trial export before the first epoch catches a model that cannot be exported.
 
     Args:
         directory: Where the files go.
         format: `onnx` or `pt2`.
         max_samples: The file runs on the CPU, on at most this many validation samples. None takes them all.
-        **limits: Those of `qat.export`. Their `monitor` defaults to that of the ModelCheckpoint.
+        **limits: The limits that `qat.export` takes. `monitor` defaults to that of the ModelCheckpoint.
 
     Example:
-        >>> trainer = L.Trainer(callbacks=[qat.QuantizationAwareTraining(), qat.Int8Export("export")])
+        >>> export = qat.Int8Export("export")
+        >>> L.Trainer(max_epochs=6, callbacks=[qat.QuantizationAwareTraining(), export]).fit(module, datamodule)
+        >>> export.report.passed
+        True
     """
 
     def __init__(
@@ -129,7 +134,7 @@ class Int8Export(Callback):
         self.history = History(**state_dict)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A checkpoint may follow a training metric, which the check has no value for."""
+        """Notes what validation logs. A checkpoint may monitor a training metric, which the check cannot compute."""
         self._validated |= internals.current_metric_names(trainer)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             Limits(**self.limits).require_monitor(self._validated)
@@ -174,7 +179,7 @@ class Int8Export(Callback):
         self.report = report
 
     def _shipped_checkpoint(self, trainer: Trainer, pl_module: LightningModule, best: str) -> dict[str, Any] | None:
-        """On every rank: the best checkpoint, or else rank 0's final state. None if that is the module's own."""
+        """Gives every rank the best checkpoint, or else rank 0's final state. None means the module as it is."""
         ranks, sharded = _ranks(trainer), strategies.is_sharded(trainer)
         if not (best or sharded or ranks.count > 1):
             return None
@@ -192,7 +197,10 @@ class Int8Export(Callback):
         return ranks.share(ranks.on_first(read))
 
     def _replica(self, pl_module: LightningModule, checkpoint: dict[str, Any] | None, on_cpu: bool) -> LightningModule:
-        """Without `on_cpu`, tensors in plain attributes, such as class weights, stay on the training device."""
+        """Copies the module and loads the checkpoint into the copy.
+
+        Without `on_cpu`, tensors in plain attributes, such as class weights, stay on the training device.
+        """
         source = self._copyable(pl_module)
         replica = cpu_replica(source) if on_cpu else device_replica(source).float()
         if checkpoint is not None:
@@ -205,7 +213,7 @@ class Int8Export(Callback):
         return replica
 
     def _copyable(self, pl_module: LightningModule) -> LightningModule:
-        """The module, or the unsharded copy of it with the attributes that it has been given since."""
+        """The module itself, or under FSDP2 its unsharded copy, with the module's current public attributes."""
         if self._unsharded is None:
             return pl_module
         added = {name: value for name, value in vars(pl_module).items() if not (name[0] == "_" or callable(value))}

@@ -1,4 +1,4 @@
-"""Which part of a LightningModule is quantized and shipped, and what it is called with."""
+"""Finds the network, which is the part of a LightningModule that is exported, and its example inputs."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -41,7 +41,7 @@ def once_built(module: LightningModule, sharded: bool, action: Callable[[], None
 
 
 def choose_network(module: LightningModule, names: Sequence[str]) -> tuple[str, tuple[str, ...]]:
-    """(the submodule to prepare and export, the parts of it to quantize)."""
+    """Returns the name of the submodule to prepare and export, and the names of its parts to quantize."""
     for name in names:
         require_module("The module to quantize", name, dict(module.named_modules()))
     if len(names) == 1:
@@ -58,7 +58,11 @@ def choose_network(module: LightningModule, names: Sequence[str]) -> tuple[str, 
 
 
 def network_examples(module: LightningModule, network: str, inputs: Any, kwargs: Any) -> list[Example]:
-    """Given inputs are the network's own. `example_input_array` is the LightningModule's."""
+    """Returns example calls of the network.
+
+    `inputs` and `kwargs` are the network's own arguments. `example_input_array` holds those of the LightningModule, so
+    a hook records what the network receives from them.
+    """
     if inputs is not None or kwargs is not None:
         return as_examples(inputs, kwargs)
     array = module.example_input_array
@@ -67,7 +71,7 @@ def network_examples(module: LightningModule, network: str, inputs: Any, kwargs:
             "An example input is needed. Set the module's example_input_array, or pass example_inputs= "
             "to QuantizationAwareTraining."
         )
-    examples = as_examples((array,) if isinstance(array, list) else array)  # Lightning's reading of a list.
+    examples = as_examples((array,) if isinstance(array, list) else array)  # To Lightning a list is one input.
     if not network or not _has_forward(module):
         return examples
     calls: list[Example] = []

@@ -1,4 +1,4 @@
-"""Callbacks for runs that get killed: they carry on exactly, and a save never costs the last checkpoint."""
+"""Callbacks that let a killed run resume exactly, and that keep the previous checkpoint if a save is cut short."""
 
 import functools
 import threading
@@ -18,7 +18,10 @@ from qat.support.files import replacing
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning writes to the system's temporary folder and then copies, which a kill can cut short."""
+    """Writes a checkpoint beside its destination, and then renames it.
+
+    Lightning writes to the system's temporary folder and then copies, and a kill can cut that copy short.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):
@@ -33,12 +36,18 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 
 class Resumable(Callback):
-    """Makes data order, augmentation and dropout functions of the step, so that a resumed run equals an unbroken one.
+    """A Lightning callback that makes a resumed run end with the same bits as an uninterrupted one.
 
-    On another number of ranks the global batch stays the same. Validation counts each sample once.
+    Data order, augmentation and dropout then depend only on the seed, the position in the run and the rank. On another
+    number of ranks the global batch stays the same. Validation counts each sample once. This holds for a plain
+    `DataLoader` over an indexed data set; other loaders are left as they are.
 
     Args:
-        seed: Decides all three. Left out, it is the checkpoint's, or 0 in a new run.
+        seed: Seeds data order, augmentation and dropout. The default is the checkpoint's seed, or 0 in a new run.
+
+    Example:
+        >>> trainer = L.Trainer(max_epochs=6, callbacks=[qat.Resumable(seed=0), qat.QuantizationAwareTraining()])
+        >>> trainer.fit(module, datamodule, ckpt_path="last.ckpt")
     """
 
     def __init__(self, seed: int | None = None) -> None:
@@ -46,7 +55,7 @@ class Resumable(Callback):
         self._forget()
 
     def _forget(self) -> None:
-        #: The samples in one step over all ranks, and the loader's batch size that this came from.
+        #: The samples in one batch over all ranks, and the loader's batch size that this came from.
         self.global_batch: int | None = None
         self.batch_size: int | None = None
         self.in_mid_epoch = self._resuming = False
@@ -56,7 +65,9 @@ class Resumable(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update({name: state_dict[name] for name in self.state_dict() if name in state_dict})
-        self.seed, self._resuming = self.seed if self.given_seed is None else self.given_seed, True
+        if self.given_seed is not None:
+            self.seed = self.given_seed
+        self._resuming = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
@@ -88,7 +99,7 @@ class Resumable(Callback):
         return loaders.for_training(loader, sharding, global_batch, self.seed, position)
 
     def _global_batch(self, batch_size: int, ranks: int) -> int:
-        """It follows the loader's batch size, and not the number of ranks that share the loader."""
+        """The batch size over all ranks. It changes with the loader's batch size, not with the number of ranks."""
         before, resuming = self.global_batch, self._resuming
         if before is None or (resuming and batch_size * ranks == before):
             self.global_batch = batch_size * ranks

@@ -1,4 +1,4 @@
-"""The parts of the trainer that the check validates with."""
+"""The strategy, logger and callbacks of the temporary Trainer that runs validation for the export's check."""
 
 import math
 from collections import Counter
@@ -57,7 +57,7 @@ def strategy_like(trainer: Trainer | None) -> Strategy:
 
 
 class ScratchLogger(DummyLogger):
-    """Takes whatever validation code logs or writes beside its logs, which the run has had once already."""
+    """Discards what validation logs, and gives it a temporary folder. The run has that output already."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -71,7 +71,7 @@ class ScratchLogger(DummyLogger):
 
 
 class LendingOptimizers(Callback):
-    """Validation code often reads the learning rate."""
+    """Lends the fit's optimizers to the trainer, because validation code often reads the learning rate."""
 
     def __init__(self, optimizers: list[Any]) -> None:
         self.optimizers = optimizers
@@ -84,6 +84,8 @@ class LendingOptimizers(Callback):
 
 
 class Bar(Callback):
+    """Advances a progress bar with each validation batch."""
+
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
 
@@ -96,14 +98,14 @@ class Bar(Callback):
 
 
 class _Share(NamedTuple):
-    """How one rank's value of a metric that was logged without `sync_dist` joins the other ranks' values."""
+    """How to combine one rank's value with the others', for a metric that was logged without `sync_dist`."""
 
     reduction: str
     weight: float
 
 
 class Tally(Callback):
-    """Counts the samples, and joins the metrics that each rank has logged for its own share alone."""
+    """Counts the samples, and combines the metrics that each rank has logged for its own data only."""
 
     def __init__(self) -> None:
         self.samples = 0
@@ -120,7 +122,7 @@ class Tally(Callback):
         self.shares = {name: _Share(how, weight) for name, how, weight in internals.unsynced_metrics(trainer)}
 
     def over(self, ranks: Ranks, scores: dict[str, float]) -> tuple[dict[str, float], int, int]:
-        """(the scores over all ranks, their number of samples, the most batches that a loader gave)."""
+        """Returns the scores over all ranks, the number of samples, and the most batches that any loader gave."""
         parts = ranks.gather((scores, self.shares, self.samples, max(self.batches.values(), default=0)))
         names = dict.fromkeys(name for each, *_ in parts for name in each)
         joined = {

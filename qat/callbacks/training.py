@@ -1,4 +1,4 @@
-"""The callback that prepares a LightningModule and moves it through its phases."""
+"""The callback that prepares a LightningModule for QAT, and switches its phases on a schedule."""
 
 import functools
 import math
@@ -25,12 +25,34 @@ from qat.support.examples import Example
 
 
 class QuantizationAwareTraining(Callback):
-    """Trains a LightningModule as its int8 form will run.
+    """A Lightning callback that trains the module with fake quantization, as its int8 form will run.
 
-    Each `*_at` is a zero-based epoch. Left out, quantization starts at once and the freezes fall in proportion
-    to the run's length. `events` add to these, or replace those left out if one of them starts fake-quant.
-    `modules` names the submodule to quantize, or several; the rest stays untouched.
-    `distill` is the share of the loss that comes from the float model: True is a half, and 1 needs no labels.
+    It prepares the module in place, calibrates it at the first quantized step, and later freezes BN statistics and
+    ranges. Each `*_at` argument is a zero-based epoch, and may be a fraction.
+
+    Args:
+        mapping: A `QConfigMapping` (ours or torch.ao's) or one qconfig. The default is int8. A module that is already
+            prepared keeps its plan if this and `target` are left out.
+        quantize_at: When fake quantization starts. The default is at once.
+        freeze_bn_at: When BN statistics stop moving. The default is 70% into the quantized part of the run.
+        freeze_observers_at: When ranges stop moving. The default is 85% into the quantized part of the run.
+        events: More phase switches. If one starts fake quantization and `quantize_at` is left out, the three
+            defaults above are not added.
+        calibration_steps: How many training batches each rank calibrates on. Ranges also only widen for this many
+            steps after quantization starts, and again after BN freezes.
+        distill: The share of the loss that comes from matching the float model. True is 0.5, and 1 needs no labels.
+        reestimate_bn: Whether to measure BN statistics again just before they freeze. The default is to do so if any
+            weights have 4 bits or fewer.
+        freeze_oscillations: Whether to freeze weights of up to 4 bits that keep flipping between two values.
+        modules: The submodule to quantize and export. With several names, those are quantized and the whole `forward`
+            is exported. Everything else stays untouched.
+        example_inputs: Example arguments of the exported module. The default comes from `example_input_array`.
+        example_kwargs: Example keyword arguments of the exported module.
+        target: The CPUs that the file is for: `x86` (every CPU), `vnni` or `arm`.
+
+    Example:
+        >>> callback = qat.QuantizationAwareTraining(quantize_at=1, freeze_bn_at=4, freeze_observers_at=5)
+        >>> L.Trainer(max_epochs=6, callbacks=[callback]).fit(module, datamodule)
     """
 
     def __init__(
@@ -55,12 +77,13 @@ class QuantizationAwareTraining(Callback):
         for name, value in {**epochs, "calibration_steps": calibration_steps}.items():
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise ConfigError(f"{name}={value!r} is not allowed. Use a number from 0 up.")
-        self.mapping, self.target = None if mapping is None else as_mapping(mapping), target
+        self.mapping = None if mapping is None else as_mapping(mapping)
+        self.target = target
         self.epochs, self.events, self.calibration_steps = epochs, list(events), calibration_steps
         self.modules = [modules] if isinstance(modules, str) else list(modules)
         self.example_inputs, self.example_kwargs = example_inputs, example_kwargs
         self._tuner = Tuner(calibration_steps, distill, reestimate_bn, freeze_oscillations)
-        #: The name of the submodule that is prepared and shipped, and its example.
+        #: The name of the submodule that is prepared and exported, and its example input.
         self.network = ""
         self.example: Example | None = None
         self._simulation: Simulation | None = None
@@ -72,7 +95,7 @@ class QuantizationAwareTraining(Callback):
 
     @property
     def calibration(self) -> dict[str, Any] | None:
-        """How many `batches` each rank calibrated on, with a `note` if that was cut short. None if it was not due."""
+        """How many `batches` each rank calibrated on, and a `note` if that fell short. None if it was never due."""
         return self._tuner.calibrator.record
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -86,6 +109,7 @@ class QuantizationAwareTraining(Callback):
         once_built(pl_module, strategies.is_sharded(trainer), lambda: self.prepare(trainer, pl_module))
 
     def prepare(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Prepares the module, once per `setup`. `Int8Export` calls this too, as its hooks may run first."""
         if self._simulation is not None:
             return
         prepared = simulations_in(pl_module)
@@ -144,12 +168,13 @@ class QuantizationAwareTraining(Callback):
         # Lightning leaves modules in the mode it found them in, and pretrained ones often come in eval.
         self.simulation.observe_in_eval(True)
         quantized = any(phase.fake_quant for phase in self._applied)
-        starts, self._was_quantized = quantized and not self._was_quantized, quantized
+        starts = quantized and not self._was_quantized
+        self._was_quantized = quantized
         following = self._position(trainer, batch_idx + trainer.accumulate_grad_batches, trainer.global_step + 1)
         length = self.schedule.length
         ends = following.epoch >= length.epochs or following.step >= length.steps
-        last_live = not self._applied[0].freeze_bn and (ends or self._phase(trainer, "", following).freeze_bn)
-        self._tuner.before_step(trainer, quantized, starts, last_live)
+        last_bn_update = not self._applied[0].freeze_bn and (ends or self._phase(trainer, "", following).freeze_bn)
+        self._tuner.before_step(trainer, quantized, starts, last_bn_update)
 
     def _quantizes(self) -> bool:
         return any(phase.fake_quant for phase in self.simulation.phases.values())
@@ -165,7 +190,8 @@ class QuantizationAwareTraining(Callback):
         self._calibrating = self.schedule.settling(at) or not any(phase.fake_quant for phase in phases)
         if phases == self._applied:
             return
-        self._applied, simulation = phases, self.simulation
+        self._applied = phases
+        simulation = self.simulation
         simulation.set_phases({name: self._phase(trainer, name, at) for name in simulation.phases})
         quantized = all(simulation.phases[name].fake_quant for name in simulation.quantized_modules)
         other_callbacks.pause_model_selection(trainer, not quantized)
@@ -241,10 +267,10 @@ class QuantizationAwareTraining(Callback):
 def _save_apart(module: LightningModule, network: str, checkpoint: dict[str, Any]) -> None:
     """Moves our entries out of `state_dict`, so that the unprepared module can load it.
 
-    It stands in for the module's hook, as Lightning skips a callback's when it saves weights only.
+    It replaces the module's `on_save_checkpoint`, as Lightning skips the callbacks' hook when it saves only weights.
     """
     if stored := stored_state.take(checkpoint["state_dict"], f"{network}." if network else ""):
-        stored["phases"] = stored_state.phases_tensor(simulation_of(module))  # An averaged copy's are stale.
+        stored["phases"] = stored_state.phases_tensor(simulation_of(module))  # Those of averaged weights are stale.
         checkpoint[checkpoints.KEY] = {"module": network, "state": stored}
     type(module).on_save_checkpoint(module, checkpoint)
 

@@ -1,4 +1,4 @@
-"""What the training callback does around a step for accuracy: calibration, distillation and low-bit care."""
+"""Calibration, distillation, BN re-estimation and oscillation freezing, as the training callback runs them."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -23,10 +23,12 @@ from qat.tuning.oscillation import OscillationFreezer
 
 
 class _Distilled(Exception):
-    """Ends a training step before it needs its labels."""
+    """Ends `training_step` before it needs its labels, when the whole loss comes from the teacher."""
 
 
 class Tuner:
+    """Runs the training aids for `QuantizationAwareTraining`, by wrapping `training_step` when one needs it."""
+
     def __init__(self, batches: int, distill: float, reestimate_bn: bool | None, freeze_oscillations: bool) -> None:
         if not (isinstance(distill, int | float) and 0 <= distill <= 1):
             raise ConfigError(f"distill={distill!r} is not allowed. Use True, or the teacher's share, from 0 to 1.")
@@ -41,9 +43,10 @@ class Tuner:
         self.sample: StepSample | None = None
 
     def start(self, trainer: Trainer, module: LightningModule, simulation: Simulation) -> None:
-        """After the optimizers are built, and before their state is loaded."""
+        """Call this after the optimizers are built, and before their state is loaded."""
         self.simulation, self.sharded = simulation, strategies.is_sharded(trainer)
-        self.teacher, self.freezer = None, OscillationFreezer(simulation.root) if self.freeze_oscillations else None
+        self.teacher = None
+        self.freezer = OscillationFreezer(simulation.root) if self.freeze_oscillations else None
         if self.sharded and (self.share or self.freezer or simulation.index.learned):
             raise ConfigError(
                 "FSDP2 does not work with distillation, frozen oscillations or learned ranges. Use DDP, or set "
@@ -52,21 +55,25 @@ class Tuner:
         if self.share and not module.automatic_optimization:
             raise ConfigError("distill needs automatic optimization. Add qat.Teacher(model).loss to your own loss.")
         if (steps := simulation.range_steps) is not None:
-            for optimizer in [each for each in trainer.optimizers if simulation.range_updates.is_trained_by(each)][:1]:
-                learned_ranges.join(optimizer, steps)
+            optimizers = [each for each in trainer.optimizers if simulation.range_updates.is_trained_by(each)]
+            if optimizers:
+                learned_ranges.join(optimizers[0], steps)
 
     @property
     def _reestimates(self) -> bool:
         few_bits = any(site.layer and site.layer.spec.bits <= FEW_BITS for site in self.simulation.plan.sites)
         return not self.sharded and (few_bits if self.reestimate_bn is None else self.reestimate_bn)
 
-    def before_step(self, trainer: Trainer, quantized: bool, starts: bool, last_live: bool) -> None:
-        """`starts`: this is the first quantized step. `last_live`: BN statistics stop moving after it."""
-        self.end_step()  # A hook may have skipped the step before.
+    def before_step(self, trainer: Trainer, quantized: bool, starts: bool, last_bn_update: bool) -> None:
+        """Decides which aids this batch needs, and wraps `training_step` if any does.
+
+        `starts` marks the first quantized step, and `last_bn_update` the last step in which BN statistics move.
+        """
+        self.end_step()  # A hook may have skipped the previous batch, and so its clean-up.
         simulation, self.in_step = self.simulation, ExitStack()
         self.losses: list[Tensor] = []
         self.calibrates = self.calibrates or (starts and self.calibrator.applies(simulation, self.sharded))
-        self.reestimates = last_live and quantized and self._reestimates
+        self.reestimates = last_bn_update and quantized and self._reestimates
         self.distills = bool(self.share and quantized)
         if self.distills and self.teacher is None:
             self._make_teacher(trainer)
@@ -90,7 +97,7 @@ class Tuner:
             self.teacher.model.load_state_dict(stored)
 
     def _step(self, trainer: Trainer, step: Callable[..., Any], /, *args: Any) -> Any:
-        """Stands in for `training_step`, in the steps that need more than that."""
+        """Replaces `training_step` on the batches that calibrate, re-estimate BN or distill."""
         if (self.calibrates or self.reestimates) and self.sample is None:
             self.sample = StepSample(trainer, self.simulation, step, args)
         if self.calibrates and self.sample is not None:
@@ -104,12 +111,14 @@ class Tuner:
         return self._with_distillation(trainer.lightning_module, result) if self.distills else result
 
     def _around(self, scope: Scope, call: Example, run: Callable[[], Any]) -> Any:
+        """Wraps each call that `training_step` makes of the network."""
         if self.calibrates:
             self.calibrates = False
             self.calibrator.calibrate_on_call(self.simulation, scope, call)
         if not (self.distills and self.teacher and torch.is_grad_enabled()):
             return run()
-        target, output = self.teacher.predict(call, scope.name, scope.method), run()
+        target = self.teacher.predict(call, scope.name, scope.method)
+        output = run()
         self.losses.append(distance(output, target))
         if self.share == 1 and scope.key == "":
             raise _Distilled
@@ -128,7 +137,7 @@ class Tuner:
         return {**result, "loss": loss} if isinstance(result, Mapping) else loss
 
     def after_update(self) -> None:
-        """After the optimizer has stepped and the ranges have moved."""
+        """Call this after the optimizer has stepped and the ranges have moved."""
         if self.freezer is not None:
             self.freezer.state = self.loaded.pop("oscillations", self.freezer.state)
             self.freezer.step()

@@ -27,7 +27,7 @@ from qat.support.quiet import quietly
 
 #: The file runs on the CPU, on at most this many validation samples over all ranks.
 MAX_SAMPLES = 10_000
-#: They have run already. Running them again could replace trained layers, or free data.
+#: These hooks have run already. Running them again could replace trained layers, or free data.
 _SET_UP_HOOKS = ("prepare_data", "setup", "teardown")
 
 
@@ -37,17 +37,20 @@ def require_sample_limit(max_samples: int | None) -> None:
 
 
 def lightnings_own(instance: Any, base: type, *hooks: str) -> dict[str, Any]:
-    """Lightning takes these for not overridden, and so makes no process group to wait for `prepare_data` in."""
+    """Lightning's default versions of these hooks, bound to the instance.
+
+    Lightning then sees them as not overridden, and so makes no process group to wait for `prepare_data` in.
+    """
     return {hook: MethodType(getattr(base, hook), instance) for hook in hooks}
 
 
 class Validation:
-    """A module's validation. With many ranks, all must use it together, and all get the same scores.
+    """Runs a module's validation loop. With many ranks, all must call it together, and all get the same scores.
 
     Args:
         data: The validation loaders, as the module or the data module gives them.
         datamodule: The data module, for its batch hooks.
-        like: The trainer whose device, ranks, loader settings, optimizers and taste for progress bars carry over.
+        like: The trainer whose device, ranks, loader settings, optimizers and progress bar setting carry over.
             Without one, this runs alone on the CPU.
     """
 
@@ -107,7 +110,7 @@ class Validation:
         return datamodule
 
     def _reduced_to(self, max_samples: int) -> "Validation":
-        """After a pass: the same on fewer samples. They are drawn from all over the data where the loaders allow."""
+        """A copy that uses fewer samples, drawn from all over the data if the loaders allow. Run one pass first."""
         reduced, fraction = copy.copy(self), max_samples / self.samples
         takes_all = isinstance(self.limit_batches, float) and self.limit_batches == 1
         if takes_all and all(map(loaders.is_plain, loaders.flattened(self.data))):
@@ -117,7 +120,7 @@ class Validation:
         return reduced
 
     def task(self, max_samples: int | None, make_copy: Callable[[], nn.Module] | None = None) -> Callable[[Any], Task]:
-        """For `Export.task`. `make_copy` gives the copy to validate, if that is not the CPU replica itself."""
+        """Builds `Export.task`. `make_copy` makes the model to validate; the default is the CPU replica itself."""
 
         def set_up(replica: nn.Module) -> Task:
             model = make_copy() if make_copy else replica

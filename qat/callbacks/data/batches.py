@@ -27,7 +27,7 @@ def sampled_batches(data: Any, sharding: loaders.Sharding) -> Iterator[Any] | No
 
 
 def more_batches(trainer: Trainer) -> Iterator[Any]:
-    """During a training step: other batches for this rank, as its loaders give them."""
+    """Other batches for this rank, as its loaders give them. Call it during `training_step`."""
     sampled = sampled_batches(trainer.train_dataloader, loaders.Sharding.of(trainer))
     if sampled is not None:
         return sampled

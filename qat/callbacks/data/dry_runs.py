@@ -23,12 +23,12 @@ from qat.support.pytree import map_tensors, tensors_in
 
 #: A call of the network or of a part of it: the scope's key, and the arguments.
 Call = tuple[str, Example]
-#: A loader may give None, and a step may skip the network.
+#: Spare batches are needed, because a loader may give None and `training_step` may skip the network.
 _TRIES_PER_BATCH = 4
 
 
 def replay(simulation: Simulation, calls: list[Call]) -> list[Any]:
-    """Makes one step's calls. An `Example((calls,), {})` stands for that step in calibration."""
+    """Repeats the network calls of one `training_step`. Calibration gets them as `Example((calls,), {})`."""
     return [arguments(simulation.scopes[key]) for key, arguments in calls]
 
 
@@ -39,16 +39,16 @@ def largest_over_ranks(value: int, device: torch.device) -> int:
 
 
 class _Enough(BaseException):
-    """Ends a dry run. It is no Exception, so that the user's own handlers let it through."""
+    """Ends a dry run. It is a BaseException, so that the user's `except Exception` does not catch it."""
 
 
 def copy_of(batch: Any) -> Any:
-    """Steps and hooks change batches in place, those of the user's own class too."""
+    """A deep copy, because `training_step` and hooks may change a batch of any class in place."""
     return copy.deepcopy(batch, {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)})
 
 
 def run_like_lightning(trainer: Trainer, step: Callable[..., Any], batch: Any, index: int) -> None:
-    """Takes a loader's batch through the hooks that come before `step`, and then through that."""
+    """Runs Lightning's batch hooks on a loader's batch, and then `step`, which is the `training_step`."""
     module, batch = trainer.lightning_module, internals.batch_for_step(trainer, batch)
     for callback in users_callbacks(trainer):
         callback.on_train_batch_start(trainer, module, batch, index)
@@ -59,19 +59,22 @@ def run_like_lightning(trainer: Trainer, step: Callable[..., Any], batch: Any, i
 def run_step(trainer: Trainer, step: Callable[..., Any], batch: Any, index: int) -> None:
     takes_index = len(inspect.signature(step).parameters) > 1
     with trainer.precision_plugin.train_step_context():
-        step(batch, index) if takes_index else step(batch)
+        if takes_index:
+            step(batch, index)
+        else:
+            step(batch)
 
 
 class DryRuns:
-    """Runs a step with no gradients, logging or optimizers, and then puts the module back as it was.
+    """Runs `training_step` with no gradients, logging or optimizers, and then puts the module back as it was.
 
-    In one process, the first run goes to the step's end, to count its calls of the network, and later ones stop at the
-    last call. With many ranks every run goes to the end, since the others may wait in a collective there.
+    In one process, the first run goes to the end, to count the calls of the network, and later runs stop at the last
+    call. With many ranks every run goes to the end, since other ranks may be waiting in a collective there.
 
     Args:
-        module: The LightningModule, attached to a trainer and in the modes that the step expects.
-        simulation: That of its network.
-        step: Runs the step on a copy of a batch, and on that batch's number, counted from 0.
+        module: The LightningModule, attached to a trainer and in the modes that `training_step` expects.
+        simulation: The simulation of its network.
+        step: Runs `training_step`, given a copy of a batch and that batch's number, counted from 0.
     """
 
     def __init__(self, module: LightningModule, simulation: Simulation, step: Callable[[Any, int], Any]) -> None:
@@ -104,13 +107,16 @@ class DryRuns:
                 self.step(copy_of(batch), number)
             except _Enough:
                 pass
-            except Exception as error:  # Such as a backward pass. If the fault is real, the real step raises it.
+            except Exception as error:  # Such as a backward pass. A real fault is raised again in training.
                 self.failure = first_line(error)
-        torch.clear_autocast_cache()  # It would hand weights without gradients to the real step.
+        torch.clear_autocast_cache()  # Training would otherwise reuse cached weights that have no gradients.
         return calls
 
     def examples(self, batches: Iterable[Any], count: int) -> Iterator[Example]:
-        """The calls of up to `count` steps, for `replay`. All ranks run as many, since a step may have collectives."""
+        """Yields the network calls of up to `count` dry runs, for `replay`.
+
+        All ranks make the same number of runs, since `training_step` may contain collectives.
+        """
         device = self.simulation.ranges.state.device
         usable = (batch for batch in itertools.islice(batches, _TRIES_PER_BATCH * count) if batch is not None)
         with keeping_iterators(self.module):

@@ -96,7 +96,10 @@ class _Listing:
 
 
 class Rebatched:
-    """No DataLoader, so Lightning adds no sampler of its own. Other attributes are the original's."""
+    """A loader whose batches we choose. Other attributes come from the original loader.
+
+    It is not a DataLoader, so that Lightning adds no sampler of its own.
+    """
 
     def __init__(
         self, original: DataLoader[Any], order: Order, length: int, batches: Callable[[], list[Batch]]

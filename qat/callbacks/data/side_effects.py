@@ -34,11 +34,13 @@ class _Inert:
 
 def _inert(getter: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     found = getter(*args, **kwargs)
-    return [_Inert(each) for each in found] if isinstance(found, list) else found and _Inert(found)
+    if isinstance(found, list):
+        return [_Inert(each) for each in found]
+    return _Inert(found) if found else found
 
 
 class _Rewindable:
-    """An iterator that gives again, after `rewind`, what it has given before that."""
+    """An iterator that repeats, after `rewind`, the items that it has given so far."""
 
     def __init__(self, source: Iterator[Any]) -> None:
         self.source = source
@@ -60,7 +62,7 @@ class _Rewindable:
 
 @contextmanager
 def keeping_iterators(module: LightningModule) -> Iterator[None]:
-    """A step may draw from a second loader whose iterator the module holds. Training must still get those batches."""
+    """Rewinds the module's iterators afterwards, so that training gets the batches that dry runs drew from them."""
     held = {name: _Rewindable(value) for name, value in vars(module).items() if isinstance(value, Iterator)}
     vars(module).update(held)
     try:
@@ -74,7 +76,7 @@ def keeping_iterators(module: LightningModule) -> Iterator[None]:
 
 @contextmanager
 def without_effects(module: LightningModule) -> Iterator[None]:
-    """On the logs, the optimizers, the trainer and the user's callbacks."""
+    """Keeps the block from changing the logs, the optimizers, the trainer and the user's callbacks."""
     trainer = module.trainer
     should_stop = trainer.should_stop
     groups = [(group, dict(group)) for optimizer in trainer.optimizers for group in optimizer.param_groups]
@@ -92,7 +94,7 @@ def without_effects(module: LightningModule) -> Iterator[None]:
 
 
 def users_callbacks(trainer: Any) -> list[Callback]:
-    """Those that may change a batch before the step gets it."""
+    """The callbacks with an `on_train_batch_start` of the user's own, which may change a batch."""
     libraries = ("lightning", "qat")
     return [
         each for each in trainer.callbacks if each.on_train_batch_start.__module__.partition(".")[0] not in libraries

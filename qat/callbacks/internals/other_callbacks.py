@@ -1,4 +1,4 @@
-"""Keeps Lightning's own callbacks right beside quantization: selection of the best model, and averaging."""
+"""Makes Lightning's checkpointing, early stopping and weight averaging work with quantization."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def pause_model_selection(trainer: Trainer, paused: bool) -> None:
 
 
 def align_weight_averaging(trainer: Trainer, module: LightningModule) -> None:
-    """The average must be a copy of the prepared module, and be loaded from a checkpoint before we are."""
+    """Makes `WeightAveraging` copy the prepared module, and load its checkpoint state before our callback does."""
     averaging = [callback for callback in _callbacks(trainer) if isinstance(callback, WeightAveraging)]
     for callback in averaging:
         if callback._average_model is not None:

@@ -1,4 +1,4 @@
-"""What Lightning's strategies mean for quantization."""
+"""Refuses the Lightning strategies that quantization cannot use, and adapts to the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -71,7 +71,7 @@ def runnable(trainer: Trainer, module: LightningModule) -> Iterator[None]:
         module.to(trainer.strategy.root_device)  # Lightning is about to do that anyway.
         yield
         return
-    # The whole model may not fit on the device, so `self.device` goes to the weights for a moment.
+    # The whole model may not fit on the device, so `self.device` briefly names the weights' device instead.
     aware = [each for each in module.modules() if isinstance(each, LightningModule)]
     for each in aware:
         each._device = next(module.parameters()).device

@@ -1,4 +1,4 @@
-"""What we need of a Trainer and its loggers that has no public way. Each function says what for."""
+"""Small wrappers around the private parts of Lightning's Trainer and loggers that have no public equivalent."""
 
 import functools
 import signal
@@ -16,7 +16,7 @@ def uses_distributed_sampler(trainer: Trainer) -> bool:
 
 
 def batches_done(trainer: Trainer) -> int:
-    """In the current epoch, those before a resume included."""
+    """How many batches of the current epoch are done, including those before a resume."""
     return trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
 
 
@@ -37,7 +37,7 @@ def _own_loaders(source: Any) -> Any:
 
 
 def validation_loaders(trainer: Trainer) -> Any:
-    """Those of the fit, as the user gives them. `trainer.val_dataloaders` has samplers put in, and may be unset."""
+    """The fit's validation loaders as the user gave them. `trainer.val_dataloaders` has new samplers, or is unset."""
     return _own_loaders(trainer.fit_loop.epoch_loop.val_loop._data_source)
 
 
@@ -58,17 +58,20 @@ def rebuild_evaluation_loaders(trainer: Trainer, rebuild: Callable[[Any], Any]) 
 
 
 def only_note_sigterm(trainer: Trainer) -> None:
-    """Lightning's own handler starts a broadcast, which can pair up with whatever collective other ranks are in."""
+    """Makes SIGTERM only set a flag. Lightning's handler broadcasts, which can pair with an unrelated collective."""
     signal.signal(signal.SIGTERM, lambda *_: setattr(trainer._signal_connector, "received_sigterm", True))
 
 
 def current_metric_names(trainer: Trainer) -> set[str]:
-    """Those of the running loop alone. `callback_metrics` mixes training's with validation's."""
+    """The metric names of the running loop alone. `callback_metrics` mixes training and validation."""
     return set(trainer._logger_connector.metrics["callback"])
 
 
 def unsynced_metrics(trainer: Trainer) -> Iterator[tuple[str, str, float]]:
-    """(name, `mean`, `sum`, `max` or `min`, the samples in a mean) of what was logged without `sync_dist`."""
+    """Yields (name, reduction, weight) for each metric that was logged without `sync_dist`.
+
+    The reduction is `mean`, `sum`, `max` or `min`. The weight is the number of samples in a mean, and otherwise 1.
+    """
     results: Any = trainer._results
     for logged in results.values():
         if logged.is_tensor and not logged.meta.sync.should:
@@ -84,12 +87,12 @@ def forget_metric_objects(module: LightningModule) -> None:
 
 
 def read_sharded_checkpoint(folder: Path) -> dict[str, Any]:
-    """It unpickles, so the folder must be trusted."""
+    """Reads a checkpoint folder. This unpickles, so the folder must be trusted."""
     return _load_distributed_checkpoint(folder)
 
 
 def start_process_group(trainer: Trainer) -> None:
-    """Before there is a module. The public `setup_environment` needs one under FSDP2."""
+    """Starts the process group before a module exists. The public `setup_environment` needs one under FSDP2."""
     for name in ("setup_distributed", "_setup_distributed"):
         if hasattr(trainer.strategy, name):
             return getattr(trainer.strategy, name)()
@@ -100,5 +103,5 @@ def drop_wandb_option(logger: WandbLogger, name: str) -> None:
 
 
 def has_started(logger: WandbLogger) -> bool:
-    """Asking for `experiment` would start a run."""
+    """Whether the W&B run exists. Reading `logger.experiment` to find out would start it."""
     return logger._experiment is not None
