@@ -1,1 +1,1 @@
-"""Why an int8 model is as good as it is: error by layer, sensitivity, and the report."""
+"""Where a quantized model loses accuracy: error by layer, sensitivity, and the HTML report."""

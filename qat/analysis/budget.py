@@ -1,4 +1,4 @@
-"""Finds the least that must stay in float for a metric's loss to stay within a budget."""
+"""Finds few layers to leave in float, so that the loss in a metric stays within a budget."""
 
 import bisect
 import functools
@@ -24,6 +24,7 @@ class Unit:
 
 
 def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
+    """Groups the ops that share a rule or a weight into units, the most sensitive first."""
     rules, by_name = float_rules(plan), {op.head.name: op for op in fused_ops_of(plan)}
     ops = [by_name[name] for name in comparison.ranking]
     names = {op.head.id: {site.layer.weight or site.name for site in op.layers if site.layer} for op in ops}
@@ -40,13 +41,19 @@ def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
 
 
 def least_in_float(units: Sequence[Unit], meets: Callable[[tuple[Unit, ...]], bool]) -> tuple[Unit, ...]:
-    """`units` are ranked by sensitivity. `meets` tries the model with some in float, which takes a while."""
-    meets, count = functools.cache(meets), 0
+    """Picks the units to leave in float. `units` come most sensitive first.
+
+    `meets` says whether the model is within the budget with the given units in float. It is slow, so the number of
+    units is found by doubling and then bisecting.
+    """
+    meets = functools.cache(meets)
+    count = 0
     while count < len(units) and not meets(tuple(units[:count])):
         count = min(max(2 * count, 1), len(units))
     count = bisect.bisect_left(range(count), True, count // 2, key=lambda n: meets(tuple(units[:n])))
     chosen = tuple(units[:count])
     for unit in sorted(chosen[:-1], key=lambda unit: -unit.weights)[:_SECOND_CHANCES]:
-        if meets(without := tuple(other for other in chosen if other is not unit)):
+        without = tuple(other for other in chosen if other is not unit)
+        if meets(without):
             chosen = without
     return chosen

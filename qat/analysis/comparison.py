@@ -1,4 +1,4 @@
-"""Float, simulated and the real runtime, layer by layer."""
+"""Compares the float model, its simulation and the real runtime, layer by layer."""
 
 import functools
 from collections import defaultdict
@@ -53,7 +53,17 @@ def shown(key: str, value: Any) -> str:
 
 
 class Comparison(Record):
-    """`layers` has a row for each quantized op, in the model's order. `ranking` has their names, worst first."""
+    """The result of `qat.compare`: a dict whose items are also attributes. It prints as a table.
+
+    Args:
+        layers: A row for each quantized op, in the model's order. A row has the keys of `COLUMNS`, such as `site`,
+            `sensitivity` and `weight_snr_db`, and its number of `weights`. A figure that does not apply is None.
+        ranking: The names of the ops that have weights, the most sensitive first.
+
+    Example:
+        >>> comparison = qat.compare(model, [(x,)])
+        >>> weight_snr = {row.site: row.weight_snr_db for row in comparison.layers}
+    """
 
     def __str__(self) -> str:
         rows = [tuple(shown(key, row[key]) for key in COLUMNS) for row in self.layers]
@@ -61,14 +71,14 @@ class Comparison(Record):
 
 
 class _Probing(Wrapper):
-    """Measures what each rounding does to the very values that it gets."""
+    """A handler that measures the error of each quantizer and each weight on its own."""
 
     def __init__(self, noises: dict[Any, Noise], simulation: Simulation) -> None:
         self.quantizing, self.noises = Quantizing(simulation), noises
         super().__init__(self.quantizing)
 
     def fuses_relu(self, quantizer: int) -> bool:
-        return False  # What the ReLU cuts off is no error.
+        return False  # The values that a ReLU cuts off must not count as quantization error.
 
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         grid, factors = self.quantizing.grids[quantizer], self.quantizing.factors.get(quantizer)
@@ -99,6 +109,8 @@ class _Probing(Wrapper):
 
 
 class _Tapped(nn.Module):
+    """Wraps the network so that it returns the output of every fused op."""
+
     def __init__(self, simulation: Simulation, ops: list[FusedOp]) -> None:
         super().__init__()
         self.network, self.tap = simulation.root, functools.partial(tapping, simulation, ops)
@@ -114,13 +126,13 @@ def _worst(noises: Iterable[Noise]) -> Noise:
 
 
 def compare_replica(simulation: Simulation, examples: Sequence[Example], in_depth: bool = True) -> Comparison:
-    """For the simulation of a `cpu_replica`. Without `in_depth` it leaves out the runtime and the sensitivities."""
+    """`compare` for the simulation of a `cpu_replica`. Without `in_depth`, it skips the runtime and sensitivities."""
     ops, noises = fused_ops_of(simulation.plan), defaultdict[Any, Noise](Noise)
     tapped = _Tapped(simulation, ops).eval()
     grids, outputs = simulation.ranges.grids()[0], {f"site_{op.head.id}": op.tail.output for op in ops}
 
     def useful(name: str, x: Tensor | None) -> Tensor | None:
-        """What a range leaves out because the next op ignores it is no error."""
+        """Clamps away the values that the next op ignores, since clipping those is not an error."""
         return x if x is None or outputs[name] is None else as_observed(x, grids[outputs[name]], None)
 
     with torch.no_grad(), keeping_random_state(tapped), TemporaryDirectory() as folder:
@@ -154,7 +166,18 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
 def compare(model: nn.Module, batches: Iterable[Any]) -> Comparison:
     """Compares a prepared model in float, simulated and in ONNX Runtime, and ranks its layers by sensitivity.
 
-    Each batch holds the model's arguments. The model is not changed.
+    A layer's sensitivity is the relative error of the model's outputs when that layer alone is quantized.
+
+    Args:
+        model: A prepared model that has been calibrated or trained. It is not changed.
+        batches: The model's arguments for each batch, without labels.
+
+    Returns:
+        A `Comparison`, with a row for each quantized op.
+
+    Example:
+        >>> comparison = qat.compare(model, [(x1,), (x2,)])
+        >>> most_sensitive = comparison.ranking[0]
     """
     simulation = simulation_of(cpu_replica(unwrapped(model)))
     if simulation.ranges.activations and simulation.unseen() and simulation.ranges.none_seen():

@@ -14,7 +14,7 @@ from qat.exporting.report import Report
 
 
 class Explained(NamedTuple):
-    """What rank 0 has written."""
+    """The analysis of an export and the paths of its reports. Only rank 0 has this."""
 
     comparison: Comparison
     #: The widths over time of the ranges that changed most.
@@ -29,12 +29,12 @@ class Reporting(NamedTuple):
     entries: dict[str, Any]
     notes: list[str]
     history: History | None = None
-    #: Whether the folder is the export's own. Its report is then `report` in any format, and a failure gets one too.
+    #: Whether the folder is the export's own. The report is then always named `report`, and a failure gets one.
     own_folder: bool = False
 
 
 def require_room(path: Path, own_folder: bool) -> None:
-    """Raises now what would otherwise stop the export at its end."""
+    """Raises now if the file or its reports could not be written at the end of the export."""
     with closing(Destination(path)) as destination:
         destination.report_stem(short=own_folder)
     if own_folder:

@@ -19,7 +19,7 @@ from qat.support.pytree import tensors_in
 
 @dataclass
 class FusedOp:
-    """A quantized op with what is fused into it."""
+    """A quantized op (`head`) and the ops that are fused into it, of which `tail` is the last."""
 
     head: Site
     tail: Site
@@ -28,7 +28,7 @@ class FusedOp:
 
     @property
     def quantizers(self) -> list[int]:
-        """Those that round what it reads, what it holds inside and what it gives."""
+        """The quantizers of its inputs, of its inner values if it is recurrent, and of its output."""
         inputs = (entry.quantizer for site in (self.head, *self.layers) for entry in site.inputs)
         inner = (quantizer for sweep in self.head.sweeps for _, quantizer in sweep.points)
         return list(dict.fromkeys([*inputs, *inner, *([] if self.tail.output is None else [self.tail.output])]))
@@ -51,7 +51,10 @@ def fused_ops_of(plan: Plan) -> list[FusedOp]:
 
 
 def float_rules(plan: Plan) -> dict[int, str | tuple[str, str, int]]:
-    """For each site, what leaves it in float: its module's name, or (module, op, index) if that would take more."""
+    """For each site, the rule that leaves it in float.
+
+    That is its module's name, or (module, op, index) where the name would cover other modules' layers too.
+    """
     parents = {above for site in plan.sites if site.layer for above in list(lineage(site.module))[1:]}
     counts: Counter[tuple[str, str]] = Counter()
     rules: dict[int, str | tuple[str, str, int]] = {}

@@ -19,7 +19,10 @@ def phase_name(simulation: Simulation) -> str:
 
 
 class History:
-    """Plain data and tensors, so that a checkpoint that holds it still loads with `weights_only`."""
+    """The metrics and range widths at the end of each epoch, and when each phase began.
+
+    It holds only plain data and tensors, so that a checkpoint with it still loads with `weights_only`.
+    """
 
     def __init__(self, points: Any = (), phases: Any = ()) -> None:
         self.points: list[dict[str, Any]] = list(points)

@@ -1,4 +1,4 @@
-"""`report.html`: one file that needs nothing else."""
+"""Writes `report.html`, a page that needs no other file."""
 
 from importlib import resources
 from pathlib import Path
@@ -18,7 +18,9 @@ _MOST_BARS = 10
 
 
 def _number(value: Any) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def charted_metrics(history: History, report: Report) -> list[str]:

@@ -26,7 +26,7 @@ class _Alone(Wrapper):
     """Quantizes one op, and leaves all others in float."""
 
     def __init__(self, op: FusedOp, simulation: Simulation) -> None:
-        # Bias corrections also make up for the ops before, which are exact here.
+        # Bias corrections are left out: they also offset the errors of earlier ops, which run in float here.
         super().__init__(Quantizing(simulation, corrections={}))
         self.head, self.quantizers = op.head, set(op.quantizers)
 
@@ -44,7 +44,7 @@ class _Alone(Wrapper):
 
 
 def _affordable(model: nn.Module, examples: Sequence[Example], passes: int) -> list[Example]:
-    """The first samples, as many as that many passes can take within the bounds."""
+    """The first samples of the examples: as many as `passes` forward passes can take within the FLOP budget."""
     first = examples[0]
     with FlopCounterMode(display=False) as counter:
         fresh(first)(model)
@@ -53,7 +53,8 @@ def _affordable(model: nn.Module, examples: Sequence[Example], passes: int) -> l
     if samples >= batch_size(first):
         return list(examples[: samples // batch_size(first)])
     leading = [dimension for dimension, size in sizes(first).items() if dimension[1] == 0 and size == batch_size(first)]
-    return [smaller if runs(model, smaller := resized(first, leading, samples)) else first]
+    smaller = resized(first, leading, samples)
+    return [smaller if runs(model, smaller) else first]
 
 
 def sensitivities(simulation: Simulation, ops: Sequence[FusedOp], examples: Sequence[Example]) -> dict[int, float]:

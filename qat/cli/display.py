@@ -39,9 +39,11 @@ class EpochLines(ProgressBar):
 
 
 def _cell(value: Any) -> Text:
-    """As Text, so that brackets in a user's metric name are not read as markup."""
+    """Formats a table cell. It is a Text, so that brackets in a metric's name are not read as markup."""
     if isinstance(value, float):
-        return Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}")
+        if abs(value) >= 100:
+            return Text(f"{value:,.0f}")
+        return Text(f"{value:.1f}" if abs(value) >= 10 else f"{value:.4f}")
     return Text("" if value is None else printable(str(value)))
 
 

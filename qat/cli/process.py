@@ -1,4 +1,4 @@
-"""What every process of a command does around its work, the ranks' too."""
+"""Warning filters and error reporting, for a command's main process and for each rank."""
 
 import logging
 import sys
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from qat.support.errors import QatError, ReportNote, printable
 
-#: Libraries' advice that does not apply to how the commands use them. It has no category to be told by.
+#: Libraries' warnings that do not apply to these commands. They have no category of their own, so match the text.
 _NOISE = (
     ".*does not have many workers",
     ".*is smaller than the logging interval",

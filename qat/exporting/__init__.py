@@ -1,1 +1,1 @@
-"""From a prepared model to a checked file. `pipeline.py` has the steps in order."""
+"""Turns a prepared model into a checked int8 file. Start reading at `pipeline.py`."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from qat.support.pytree import tensors_in
 
 #: The default tolerance is this relative error, plus NOISE_FACTOR times what quantization itself causes:
-#: one tie that rounds the other way early in a deep network re-rolls the rounding of all that follows.
+#: one tie that rounds the other way early in a deep network changes the rounding of all that follows.
 BASE_TOLERANCE = 0.01
 NOISE_FACTOR = 2.0
 LARGEST_TOLERANCE = 0.5
@@ -22,7 +22,7 @@ def default_tolerance(quantization_error: float) -> float:
 
 
 def _difference(a: Tensor, b: Tensor) -> Tensor:
-    """Equal infinities and NaNs agree. Integers, such as class indices, differ by one or not at all."""
+    """The error of each element. Equal infinities and NaNs agree, and unequal integers (class indices) count as 1."""
     same = (a == b) | (a.isnan() & b.isnan())
     difference = (a.double() - b.double()) if a.is_floating_point() else torch.ones_like(a, dtype=torch.double)
     return torch.where(same, 0, difference).nan_to_num(math.inf, math.inf, math.inf)
@@ -30,7 +30,7 @@ def _difference(a: Tensor, b: Tensor) -> Tensor:
 
 @dataclass
 class _Sums:
-    """Sums of squares over one output."""
+    """Sums of squares over one output: of the simulation, of the file's error, and of the quantization error."""
 
     signal: float = 0.0
     error: float = 0.0
@@ -41,6 +41,8 @@ class _Sums:
 
 
 class Agreement:
+    """Accumulates the error of the runtime against the simulation, for each output, and judges it by a tolerance."""
+
     def __init__(self, tolerance: float | None) -> None:
         self.tolerance = tolerance
         self.outputs: dict[Any, _Sums] = {}

@@ -1,4 +1,4 @@
-"""Where an export goes. Nothing of anyone else's is replaced, and a model never lies beside another's report."""
+"""Where an export goes. It never overwrites a foreign report, nor leaves a model beside a stale one."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def report_files(stem: Path) -> list[Path]:
-    """The page, and the JSON file that says whose both are."""
+    """The HTML page and the JSON file of a report. The JSON file shows whether both are ours."""
     return [stem.with_name(stem.name + suffix) for suffix in _REPORT_SUFFIXES]
 
 
@@ -43,7 +43,7 @@ def _subject(stem: Path) -> Path | None:
         return None
     if "file" in report:
         return stem.with_name(report["file"])
-    # The first reports did not name their file.
+    # Older reports do not name their file.
     suffix = next(each.suffix for each in FORMATS if set(each.runtimes) & set(report["runtimes"]))
     return stem.with_name((stem.name.removesuffix(".report") if stem.name != "report" else "model") + suffix)
 
@@ -71,7 +71,9 @@ class Destination:
 
     def _stems(self) -> list[Path]:
         """The names that this file's reports may have, the shortest first."""
-        names = ["report"] * (self.path.stem == "model") + [f"{self.path.stem}.report", f"{self.path.name}.report"]
+        names = [f"{self.path.stem}.report", f"{self.path.name}.report"]
+        if self.path.stem == "model":
+            names.insert(0, "report")
         return [self.path.with_name(name) for name in names]
 
     def report_stem(self, short: bool) -> Path:
@@ -85,7 +87,7 @@ class Destination:
         raise ExportError(f"{stems[-1]}.json is the report of another model. Move it, or export to another folder.")
 
     def publish(self) -> None:
-        """Replaces the file at the path. The reports of that one go with it."""
+        """Moves the checked file into place, and removes the reports of the file that it replaces."""
         with writing(self.path):
             flush(self.scratch)
             for stem in self._stems():

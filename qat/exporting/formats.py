@@ -48,7 +48,7 @@ class Format:
         return pkgutil.resolve_name(self.writer)(captured, simulation)
 
     def chosen(self, runtimes: Sequence[str] | None) -> list[str]:
-        """Those that were asked for, or else the installed ones that have int8 kernels."""
+        """The runtimes that were asked for, or else the installed ones that have int8 kernels."""
         for name in runtimes or ():
             require_one_of(f"For a {self.suffix} file, runtime", name, self.runtimes)
             if not _installed(name):
@@ -83,6 +83,9 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
         path: A file that `qat.export`, `Int8Export` or the `qat` command wrote.
         runtime: `onnxruntime` or `openvino` for `.onnx`, and `inductor` or `torch` for `.pt2`.
             The default is the first of them that is installed.
+
+    Returns:
+        A callable that runs the file on the CPU.
 
     Example:
         >>> logits = qat.load("model.onnx")(images)

@@ -14,7 +14,10 @@ from qat.support.examples import Example
 
 
 class OpenFile:
-    """It starts in the format's reference runtime. `network` is on the CPU, in eval mode, with fake-quant on."""
+    """An exported file in a runtime, which can be compared with the simulated network that it came from.
+
+    It starts in the format's reference runtime. `network` is on the CPU, in eval mode, with fake quantization on.
+    """
 
     def __init__(self, network: nn.Module, simulation: Simulation, path: Path) -> None:
         self.network, self.simulation, self.path = network, simulation, path

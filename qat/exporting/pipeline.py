@@ -1,4 +1,4 @@
-"""Export from end to end: write the file beside its place, check it, and only then move it there."""
+"""The whole export: writes the file beside its destination, checks it, and only then moves it there."""
 
 import os
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from qat.support.preserve import keeping_random_state
 
 
 class FailedCheck(ExportError):
-    """The file was written, and is not good enough. `report` says why."""
+    """The exported file failed its check, and was not kept. `report` says why."""
 
     def __init__(self, report: Report, remedy: str = "") -> None:
         super().__init__(f"The int8 model failed its check: {'; '.join(report.failures)}. {remedy}".rstrip())
@@ -40,9 +40,9 @@ class FailedCheck(ExportError):
 
 
 class Export(NamedTuple):
-    """What to export, and what to hold it to."""
+    """One export job: the model, its example, and the limits that the file must meet."""
 
-    #: A `cpu_replica`. It is evaluated as a whole.
+    #: A `cpu_replica` of the whole model, which is what the task metric evaluates.
     replica: nn.Module
     #: The name of its submodule that goes into the file.
     network: str
@@ -64,8 +64,27 @@ def export(
 ) -> Report:
     """Writes the int8 form of a prepared model, checks it in its runtimes, and returns the report.
 
-    The suffix picks the format. `model` is not changed. `evaluate(model)` may return task metrics by name, and
-    `limits` are those of `Limits`. If a check fails this raises, and a file that was at `path` stays as it was.
+    Args:
+        model: A prepared model that has been calibrated or trained. It is not changed.
+        path: The file to write. Its suffix, `.onnx` or `.pt2`, picks the format.
+        example_inputs: An example call of the model: a tensor, a tuple of arguments or a dict of keywords.
+        example_kwargs: More keyword arguments for that call.
+        evaluate: A function that takes a model and returns its task metrics by name. It is called for the float
+            model, for the simulation, and for the file in each runtime.
+        **limits: What the check requires. `tolerance` bounds the outputs' relative error against the simulation.
+            `monitor` and `higher_is_better` pick a metric, whose loss `metric_tolerance` bounds against the
+            simulation and `max_drop` against float. `runtimes` names the runtimes to check in.
+
+    Returns:
+        The `Report` of the check.
+
+    Raises:
+        QatError: If the model cannot be exported, or the check fails. A file that was at `path` stays as it was.
+
+    Example:
+        >>> report = qat.export(model, "model.onnx", example_inputs=(x,))
+        >>> report.passed
+        True
     """
     example = as_examples(example_inputs, example_kwargs)[0]
     checked_limits = Limits.named(limits)
@@ -93,7 +112,7 @@ def _stand_in_for_unseen(simulation: Simulation) -> dict[int, str]:
 
 
 def rehearse(replica: nn.Module, network: str, example: Example, path: Path) -> None:
-    """Finds out, before any training, whether the model can be exported at all, and beside that path."""
+    """A trial export before training, to find out whether the model exports and the folder can be written."""
     directory = path.parent
     module, simulation = replica.get_submodule(network), simulation_of(replica)
     _stand_in_for_unseen(simulation)
@@ -146,7 +165,7 @@ def _require_seen(candidate: Candidate, unseen: dict[int, str]) -> None:
 
 
 def _on_every_rank(candidate: Candidate | None, job: Export, copy: Path) -> OpenFile:
-    """The other ranks get rank 0's very bytes, and need not share a file system with it."""
+    """Opens the file on every rank. Rank 0 sends its bytes, so the ranks need no shared file system."""
     sends = candidate is not None and job.ranks.count > 1
     content = job.ranks.share(candidate.file.path.read_bytes() if candidate and sends else None)
 

@@ -12,9 +12,27 @@ VARIANTS = ("float", "simulated", "int8")
 
 
 class Report(Record):
-    """Plain data, as in `report.json`."""
+    """The result of an export's check, as in `report.json`: a dict whose items are also attributes.
+
+    The main items are below, and docs/export.md lists them all.
+
+    Args:
+        passed: Whether the file met every limit in the first runtime.
+        failures: What failed, in words.
+        notes: Remarks, such as why int8 is slower than float.
+        metrics: The task metrics by name, for each of `float`, `simulated` and `int8`.
+        agreement: How closely the file follows the simulation, such as its `relative_error`.
+        size_bytes: The size of the `float` and the `int8` file.
+        latency_ms: The median latency of the `float` and the `int8` file.
+
+    Example:
+        >>> report = qat.export(model, "model.onnx", (x,))
+        >>> speedup = report.latency_ms["float"] / report.latency_ms["int8"]
+        >>> report.save(Path("report.json"))
+    """
 
     def save(self, path: Path) -> None:
+        """Writes the report as JSON."""
         # JSON has no infinity or NaN, so they become null.
         plain = json.loads(json.dumps(self), parse_constant=lambda _: None)
         with replacing(path) as scratch:
@@ -28,4 +46,5 @@ class Report(Record):
         return rows + [(f"ms in {name}", latency["float"], None, latency["int8"]) for name, latency in timed]
 
     def latencies(self) -> dict[str, dict[str, float]]:
+        """The float and int8 latency in ms, for each runtime that was timed."""
         return {name: checked["latency_ms"] for name, checked in self.runtimes.items() if "latency_ms" in checked}

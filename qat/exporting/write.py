@@ -1,4 +1,4 @@
-"""Writes one module of a prepared model as an int8 file, with as many free dimensions as hold up."""
+"""Writes one module of a prepared model as an int8 file, with every dimension free (dynamic) that can be."""
 
 import math
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ def _errors(file: OpenFile, example: Example) -> tuple[float, float]:
 
 
 def _failing_dimensions(candidate: Candidate) -> set[dynamic_shapes.Dimension]:
-    """Export drops the conditions under which it traced, such as an even size, so try other sizes."""
+    """The free dimensions at which the file is wrong. Export drops conditions such as an even size, so try others."""
     traced = _errors(candidate.file, candidate.captured.example)
     errors = [_errors(candidate.file, probe) for _, probe in candidate.probes]
     # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.

@@ -18,7 +18,7 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Cluster:
-    """Processes that someone has started already."""
+    """The ranks that a launcher has already started, and this process's place among them."""
 
     launcher: Literal["torchrun", "slurm", "qat"]
     rank: int
@@ -51,7 +51,7 @@ def _is_slurm_shell() -> bool:
 
 
 def _slurm_tasks() -> Cluster | None:
-    """Lightning's own detection takes a batch script for a task, and a task of `salloc` for a shell."""
+    """Detects ranks started by srun. Lightning mistakes a batch script for a task, and a `salloc` task for a shell."""
     env = os.environ
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
     if tasks == 1 or "SLURM_PROCID" not in env:
@@ -68,7 +68,7 @@ def _slurm_tasks() -> Cluster | None:
 
 
 def usable_cores() -> int:
-    """Those that the affinity mask and a container's CPU quota leave."""
+    """The number of cores that the affinity mask and a container's CPU quota allow."""
     return joblib.cpu_count()
 
 

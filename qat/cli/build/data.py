@@ -49,7 +49,7 @@ def build_data(config: Config, checkpoint: dict[str, Any], path: Path | None) ->
     if isinstance(data, SplitData) and run and path:
         state = checkpoint.get(type(data).__qualname__)
         if state is None and (run["config"].get("data") or {}).get("_target_") == config.data["_target_"]:
-            # The first release kept the classes in the export's report alone.
+            # Older runs have their classes only in the export's report.
             report = read_report(path.resolve().parent.parent / "export" / "report") or {}
             state = {"version": 1, "classes": report.get("classes"), "num_classes": run["facts"].get("num_classes")}
         if state is not None:
@@ -58,6 +58,7 @@ def build_data(config: Config, checkpoint: dict[str, Any], path: Path | None) ->
 
 
 def facts_of(data: LightningDataModule | None) -> dict[str, Any]:
+    """The values of `FACTS` that the data module knows."""
     return {name: int(getattr(data, name)) for name in FACTS if getattr(data, name, None)}
 
 
@@ -99,8 +100,9 @@ def training_batches(loaders: Any) -> Iterator[Any]:
     """Batches of the training data, as the loaders give them. Plain loaders start no workers for this."""
     found = False
     for batch in sampled_batches(loaders, Sharding()) or ():
-        found = found or batch is not None
-        yield from [batch] * (batch is not None)
+        if batch is not None:
+            found = True
+            yield batch
     if not found:
         combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders, "max_size_cycle")
         yield from (batch for batch, _, _ in combined if batch is not None)
@@ -124,7 +126,7 @@ def example_for(experiment: Experiment, data: LightningDataModule | None) -> Exa
 
 
 class OnceDataIsSetUp(Callback):
-    """Lightning calls a callback's `setup` right after the data module's."""
+    """Runs an action right after the data module's `setup`, which is when Lightning calls a callback's."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self.action = action

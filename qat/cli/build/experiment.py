@@ -26,6 +26,8 @@ from qat.tasks.classification import Classification
 
 @dataclass
 class Experiment:
+    """The LightningModule that a config describes, and which parts of it to quantize."""
+
     module: LightningModule
     #: The submodules to quantize, as the callback takes them.
     modules: list[str]
@@ -103,7 +105,8 @@ def _unused_sections(job: Job, config: Config, name: str) -> tuple[str, ...]:
 def _require_recurrent_layers(section: QConfigs, model: nn.Module) -> None:
     if not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
         for key, rule in (("qconfig", section), *effects.rules_in(section)):
-            for name in sorted(rule.model_fields_set & {*PARTS, "split_gates"}):
+            if recurrent_settings := rule.model_fields_set & {*PARTS, "split_gates"}:
+                name = min(recurrent_settings)
                 raise ConfigError(f"{key}.{name} has no effect here: the model has no recurrent layer. Leave it out.")
 
 

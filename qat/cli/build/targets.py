@@ -63,7 +63,7 @@ def parameters_of(name: str, section: dict[str, Any]) -> Collection[str]:
 
 
 def build(name: str, section: dict[str, Any], offered: dict[str, Any] | None = None, **given: Any) -> Any:
-    """`offered` are arguments for a target that asks for them by name, unless the section sets them."""
+    """Builds a section's `_target_`. It also gets those of `offered` that it names and the section leaves out."""
     target = locate(name, section)
     check_arguments(name, target, section)
     parameters = inspect.signature(target).parameters

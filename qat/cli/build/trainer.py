@@ -27,7 +27,8 @@ _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unuse
 
 def check_settings(settings: dict[str, Any]) -> None:
     targets.check_arguments("trainer", Trainer, settings)
-    for key in settings.keys() & _SET_BY_US.keys():
+    if reserved := settings.keys() & _SET_BY_US.keys():
+        key = next(iter(reserved))
         raise ConfigError(f"trainer.{key} is set by the command itself. Use {_SET_BY_US[key]}.")
     for key in ("max_epochs", "accumulate_grad_batches", "log_every_n_steps", "num_nodes"):
         if isinstance(value := settings.get(key), int) and value < 1 and (key, value) != ("max_epochs", -1):
@@ -60,7 +61,8 @@ def as_launched(job: Job, settings: dict[str, Any], cluster: Cluster | None) -> 
     devices = settings.get("devices", 1)
     fits = devices in ("auto", -1) or local_ranks(settings) == cluster.per_node
     started = f"{cluster.launcher} has started {cluster.per_node} ranks on each of {cluster.nodes} nodes. Leave it out."
-    job.refuse(("trainer.devices",) * (not fits) + ("trainer.num_nodes",) * (nodes != cluster.nodes), started)
+    conflicts = {"trainer.devices": not fits, "trainer.num_nodes": nodes != cluster.nodes}
+    job.refuse(tuple(key for key, conflicting in conflicts.items() if conflicting), started)
     devices = devices if fits and isinstance(devices, list) else cluster.per_node
     return {**settings, "devices": devices, "num_nodes": cluster.nodes}
 
@@ -120,11 +122,16 @@ def on_the_cpu() -> Trainer:
     return build_trainer(settings, None, [], logger=False, enable_checkpointing=False)
 
 
+def _csv_header(name: str) -> str:
+    is_formula = name.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{printable(name)}" if is_formula else printable(name)
+
+
 class _SafeCSVLogger(CSVLogger):
-    """A spreadsheet runs a cell that starts with one of these characters as a formula."""
+    """Escapes the metric names that a spreadsheet would run as formulas."""
 
     def log_metrics(self, metrics: Any, step: int | None = None) -> None:
-        names = ("'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name) for name in metrics)
+        names = map(_csv_header, metrics)
         super().log_metrics(dict(zip(names, metrics.values(), strict=True)), step)
 
 

@@ -41,7 +41,7 @@ def _with_floats(qconfig: QConfigs, units: Sequence[Unit]) -> dict[str, Any]:
 
 
 def _search(config: Config, opened: Opened, report: Report, units: list[Unit], steps: list[Example]) -> tuple[Any, str]:
-    """(the qconfig section that meets the budget, a sentence about it)."""
+    """Returns the qconfig section that meets the budget, and a sentence that describes it."""
     monitor, mode = experiment.monitored(config, opened.built)
     module, set_up_task = opened.built.module, opened.export().task
     if set_up_task is None:

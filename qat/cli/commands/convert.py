@@ -12,7 +12,7 @@ from qat.support.errors import ExportError
 
 
 def _require_replaceable(path: Path) -> None:
-    """For a path that the user did not name."""
+    """Refuses to overwrite a file at the default path unless it is one of our exports."""
     try:
         if path.exists():
             load(path, format_of(path).reference)

@@ -22,7 +22,7 @@ _FUNCTIONS = {
 
 @functools.cache
 def _imported(command: str) -> Callable[[Job, Config], None]:
-    """torch and Lightning make millions of lasting objects, which the garbage collector would walk again and again."""
+    """Imports a command with the garbage collector off, which would keep walking torch's millions of objects."""
     gc.disable()
     try:
         return pkgutil.resolve_name(_FUNCTIONS[command])

@@ -43,10 +43,8 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
         raise ExportError(f"{another}: it was made from other weights. Give the checkpoint that its report names.")
     file.switch_to(file.format.chosen((config.export.runtimes or [])[:1])[0])
 
-    task, agreement = (
-        validation.task(experiment.max_samples(opened.job, config))(module),
-        Agreement(config.export.tolerance),
-    )
+    task = validation.task(experiment.max_samples(opened.job, config))(module)
+    agreement = Agreement(config.export.tolerance)
     with TemporaryDirectory() as folder:
         serving = Serving(file, opened.network, module, Path(folder))
         with serving.installed(module, agreement, COMPARED_SAMPLES):

@@ -1,4 +1,4 @@
-"""A checkpoint as a quantized model on the CPU, for the commands that train nothing."""
+"""Opens a checkpoint as a quantized model on the CPU, for the commands that train nothing."""
 
 import functools
 import itertools
@@ -103,7 +103,7 @@ class Opened:
         return steps
 
     def network_calls(self, steps: list[Example], count: int) -> list[Example]:
-        """Up to `count` calls of the whole network among those steps, or else the example."""
+        """Up to `count` calls of the whole network in the result of `training_steps`, or else the example."""
         calls = (arguments for step in steps for key, arguments in step.args[0] if key == "")
         return list(itertools.islice(calls, count)) or [self.example.placed_like(self.built.module)]
 
@@ -115,14 +115,14 @@ def calibrate(module: nn.Module, steps: list[Example]) -> None:
 
 @contextmanager
 def open_checkpoint(job: Job, config: Config, needs_data: bool, calibrates: bool = True) -> Iterator[Opened]:
-    """A float checkpoint, or the model as the config builds it, is prepared and calibrated."""
+    """Yields the quantized model. A float checkpoint, or a model built from the config, is prepared and calibrated."""
     limit_threads(None)
     with nullcontext() if stored.has_own_code_only(job.values) else data_module.group_of_one():
         yield _open(job, config, needs_data, calibrates)
 
 
 def _set_up(data: LightningDataModule | None, lightning: Trainer, missing: str | None, optional: bool) -> bool:
-    """Whether the data is here."""
+    """Sets the data module up, and returns whether its data is available."""
     try:
         if missing is not None:
             raise DataError(missing)
@@ -154,9 +154,8 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
     run, quantization = checkpoint.get(stored.CHECKPOINT_KEY, {}), checkpoints.split(checkpoint)[2]
     qconfig = _qconfig(job, config, bool(checkpoint), bool(quantization))
     if not run:
-        config = config.model_copy(
-            update=dict(zip(("model", "data"), completed(config.model, config.data), strict=True))
-        )
+        model_section, data_section = completed(config.model, config.data)
+        config = config.model_copy(update={"model": model_section, "data": data_section})
 
     lightning = trainer.on_the_cpu()
     data = data_module.build_data(config, checkpoint, path)
@@ -187,7 +186,8 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
         opened.prepare(built.module, qconfig)
         if calibrates:
             print("Note: these weights were not trained quantized, so they are only calibrated.", file=sys.stderr)
-            calibrate(built.module, steps := opened.training_steps())
+            steps = opened.training_steps()
+            calibrate(built.module, steps)
             entries["calibration"] = {"batches": len(steps), "note": None}
     switch_to_int8(built.module)
     return opened
@@ -214,7 +214,8 @@ def _qconfig(job: Job, config: Config, has_checkpoint: bool, is_quantized: bool)
     qconfig = config.qconfig
     if has_checkpoint and not qconfig.quantizes:
         # A float run's own qconfig says nothing about how to quantize it.
-        job.refuse(("qconfig.scheme",) + ("qconfig",) * (job.given.get("qconfig") == "qconfig=float"), _NOTHING)
+        chose_float = job.given.get("qconfig") == "qconfig=float"
+        job.refuse(("qconfig",) if chose_float else ("qconfig.scheme",), _NOTHING)
         qconfig = qconfig.model_copy(update={"scheme": "auto"})
     if job.given_under("qconfig") or not job.from_stored:
         effects.require_rules_take_effect(qconfig)

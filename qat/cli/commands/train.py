@@ -63,7 +63,7 @@ def _as_launched_rank(job: Job, folder: Path) -> None:
 
 @contextmanager
 def _leaving_errors_to_rank_zero(cluster: Cluster | None) -> Iterator[None]:
-    """Rank 0 most likely has the same error. The other ranks wait, and are stopped before they repeat it."""
+    """Delays an error on the other ranks, so that only rank 0, which most likely has it too, prints it."""
     try:
         yield
     except QatError:

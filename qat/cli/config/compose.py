@@ -134,7 +134,8 @@ def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job],
         else:
             config = hydra.compose(name, for_hydra, return_hydra_config=True)
             HydraConfig.instance().set_config(config)  # For `${hydra:...}` in a recipe.
-            with open_dict(config := config.copy()):
+            config = config.copy()
+            with open_dict(config):
                 del config["hydra"]
     if not (show or is_sweep):
         task(config)

@@ -21,7 +21,7 @@ TAKEN = {
     "analyze": (*_CHECKING, "output", "budget"),
     "plan": _ON_A_CHECKPOINT,
 }
-#: They say what the commands that train nothing do anyway.
+#: The commands that train nothing accept these overrides, because they already behave that way.
 _TRUE_WITHOUT_TRAINING = ("logger=csv", "logger.wandb=disabled", "trainer=cpu", "trainer.accelerator=cpu")
 _METRIC_LIMITS = ("export.max_drop", "export.metric_tolerance", "export.mode")
 _WEIGHT_SETTINGS = {"scheme", *inspect.signature(QConfig.dynamic).parameters}
@@ -53,7 +53,7 @@ def _require_effect_in_training(job: Job, config: Config) -> None:
     if config.logger.wandb == "disabled":
         keys = ("logger.project", "logger.entity", "logger.name", "logger.tags")
         job.refuse(keys, "it is for W&B, which is switched off. Leave it out.")
-    if not job.from_stored:  # A stored run has had its share turned into quantize_at.
+    if not job.from_stored:  # In a stored config, float_share has already been turned into quantize_at.
         require_rules_take_effect(config.qconfig)
         starts_otherwise = config.schedule.quantize_at is not None or any(e.fake_quant for e in config.schedule.events)
         if starts_otherwise or config.init_from or config.trainer.get("max_steps", -1) != -1:
@@ -111,5 +111,6 @@ def require_rules_take_effect(section: QConfigs) -> None:
 
 
 def _require_used(key: str, settings: set[str], used: set[str], scheme: str) -> None:
-    for name in sorted(settings - used):
+    if unused := settings - used:
+        name = min(unused)
         raise ConfigError(f"{key}.{name} has no effect here: the scheme {scheme} has no such setting. Leave it out.")

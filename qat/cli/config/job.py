@@ -8,7 +8,7 @@ from qat.support.errors import ConfigError
 
 @dataclass
 class Job:
-    """Plain data, so that it can be sent to the ranks."""
+    """One run of a command, with its config and overrides. It is plain data, so that it can be sent to the ranks."""
 
     command: str
     #: The config, with every interpolation resolved.

@@ -18,7 +18,7 @@ from qat.cli.config.schema import NAME_GUARD, Rule
 from qat.config.qconfig import PARTS
 from qat.support.errors import ConfigError
 
-#: The shell leaves a `~` after `KEY=` as it is.
+#: Keys whose values are paths. We expand `~` in them, because the shell may leave it after `KEY=`.
 _PATHS = ("run_dir", "checkpoint", "output", "file", "init_from")
 #: Their values are text, even where Hydra would see a number, a list or a sweep.
 _TEXTS = (
@@ -87,7 +87,10 @@ def _in_grammar(key: str, value: str) -> str:
 
 
 def _module_rule(path: str, value: str) -> str:
-    """A module's name has dots of its own. `sigmoid` and `tanh` are common names, so here they count as modules."""
+    """Rewrites an override under `qconfig.modules` as a Hydra dict, since a module's name has dots of its own.
+
+    `sigmoid` and `tanh` are common names of modules, so here they are not read as parts of a recurrent layer.
+    """
     names = path.split(".")
     fields = Rule.model_fields.keys() - {"sigmoid", "tanh"}
     while len(names) > 1 and names[-1] in fields:
@@ -97,7 +100,7 @@ def _module_rule(path: str, value: str) -> str:
 
 
 def parse(typed: str, groups: Collection[str], sweeps: bool) -> Override:
-    """A value may add its key: the typed config then judges it, and can suggest the nearest name."""
+    """Parses one argument. Unknown keys pass, so that the typed config can refuse them with the nearest name."""
     marked_key, equals, value = typed.partition("=")
     key = marked_key.lstrip("+~")
     if typed.startswith("~"):

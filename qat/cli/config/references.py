@@ -25,9 +25,10 @@ def escaped(value: Any) -> Any:
 def _texts(value: Any, keys: Keys) -> Iterator[tuple[Keys, str]]:
     if isinstance(value, str):
         yield keys, value
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, item in items:
-        yield from _texts(item, [*keys, key])
+    elif isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, item in items:
+            yield from _texts(item, [*keys, key])
 
 
 def interpolations_in(stored: Any) -> list[str]:
@@ -35,7 +36,7 @@ def interpolations_in(stored: Any) -> list[str]:
 
 
 def _put(config: Any, keys: Keys, value: Any) -> None:
-    """A key that is no longer there stays away."""
+    """Sets a nested value, unless its key is no longer in the config."""
     for key in keys[:-1]:
         config = config[key] if isinstance(config, list) else config.get(key) or {}
     if isinstance(config, list) or keys[-1] in config:
@@ -45,11 +46,12 @@ def _put(config: Any, keys: Keys, value: Any) -> None:
 def references_in(config: DictConfig) -> list[tuple[Keys, str]]:
     """The values that depend on the environment, directly or through other keys, each as the text to store."""
     raw: Any = OmegaConf.to_container(config, resolve=False)
-    # Marks take their place, to see where other interpolations carry them.
+    # Replace each reference with a unique mark, to see which other keys it reaches through interpolation.
     marked, marks = copy.deepcopy(raw), {}
     for keys, text in _texts(raw, []):
         if _FROM_ENVIRONMENT.search(text):
-            marks[mark := f"mark{uuid.uuid4().hex}"] = text
+            mark = f"mark{uuid.uuid4().hex}"
+            marks[mark] = text
             _put(marked, keys, mark)
     if not marks:
         return []

@@ -57,9 +57,14 @@ def _refusal(key: str, reason: str) -> ConfigError:
 
 
 def require_resumable(changed: list[str], now: dict[str, Any], keeps_global_batch: bool) -> None:
-    """`keeps_global_batch`: the batch size has changed along with the number of ranks."""
+    """Refuses changes that a resumed run cannot take.
+
+    `keeps_global_batch` says that the batch size has changed only along with the number of ranks.
+    """
     settable = [f"optimizer.{name}" for name in _OPTIMIZER_SETTINGS if name in now.get("optimizer", {})]
-    free = (*settable, "data.flip", "data.smallest_crop", *["data.batch_size"] * keeps_global_batch)
+    free = [*settable, "data.flip", "data.smallest_crop"]
+    if keeps_global_batch:
+        free.append("data.batch_size")
     built_in_data = str((now.get("data") or {}).get("_target_")).startswith("qat.tasks.")
     for key in (key for key in changed if not is_under(key, *free)):
         for prefix, reason in _FIXED.items():
@@ -71,17 +76,19 @@ def require_resumable(changed: list[str], now: dict[str, Any], keeps_global_batc
 
 def require_same_job(changed: list[str], swept: list[str]) -> None:
     """A sweep's jobs find their folders by number, so another list of values would mix up their runs."""
-    for key in (key for key in changed if is_under(key, *swept)):
-        raise ConfigError(
-            f"This job's folder holds a run with another {key}. Keep the sweep's values in their order, and add new "
-            "ones at the end, or choose another run_dir."
-        )
+    for key in changed:
+        if is_under(key, *swept):
+            raise ConfigError(
+                f"This job's folder holds a run with another {key}. Keep the sweep's values in their order, and add "
+                "new ones at the end, or choose another run_dir."
+            )
 
 
 def require_own_optimizer_unchanged(changed: list[str]) -> None:
     """For the user's LightningModule or task, where any argument may be a learning rate."""
-    for key in (key for key in changed if is_under(key, "model", "task", "optimizer")):
-        raise _refusal(key, "your module sets up its own optimizer, whose stored state would undo the change")
+    for key in changed:
+        if is_under(key, "model", "task", "optimizer"):
+            raise _refusal(key, "your module sets up its own optimizer, whose stored state would undo the change")
 
 
 class NewOptimizerSettings(Callback):

@@ -39,7 +39,7 @@ Part = Annotated[Grid | None, BeforeValidator(lambda part: None if part == "floa
 
 
 class Rule(Grid):
-    """What a rule leaves out, it takes from the top of the qconfig section."""
+    """The qconfig of some layers. Settings that it leaves out come from the top of the qconfig section."""
 
     scheme: Scheme = "auto"
     weight_bits: Bits = Weights.bits
@@ -83,6 +83,8 @@ class CallRule(Section):
 
 
 class QConfigs(Rule):
+    """The `qconfig` section: the global rule, and the rules for types, patterns, modules and single calls."""
+
     target: Literal["x86", "vnni", "arm"] = "x86"
     types: Rules = {}
     patterns: Rules = {}
@@ -142,6 +144,8 @@ class Export(Section):
 
 
 class Config(Section):
+    """The whole config of a command. docs/configuration.md explains each key."""
+
     model: dict[str, Any]
     data: dict[str, Any] | None = None
     #: A run of a LightningModule that has no use for these two stores neither.

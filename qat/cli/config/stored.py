@@ -70,12 +70,16 @@ def read_config(path: Path) -> dict[str, Any]:
 def _targets(value: Any) -> Iterator[str]:
     if isinstance(value, dict) and "_target_" in value:
         yield str(value["_target_"])
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _targets(item)
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _targets(item)
 
 
 def _foreign(section: Any) -> list[str]:
-    """The code that a section names, and its references: a file could name a secret, and send it to a model hub."""
+    """What needs trust in a section: `_target_`s that are not ours, and `${...}` references.
+
+    A reference counts because a file could use it to read a secret and send that to a model hub.
+    """
     code = [target for target in _targets(section) if not _OWN_CODE.fullmatch(target)]
     return [*code, *interpolations_in(section)]
 
@@ -85,6 +89,7 @@ def has_own_code_only(config: dict[str, Any]) -> bool:
 
 
 def _receipt(section: Any) -> Path:
+    """The file whose existence shows that this user has trained with this section."""
     digest = hashlib.sha256(json.dumps(section, sort_keys=True, default=str).encode()).hexdigest()
     return platformdirs.user_state_path("lightning-qat") / "trained" / digest
 

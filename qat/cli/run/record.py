@@ -32,7 +32,7 @@ class RunRecord(Callback):
         self._trained = False
 
     def keep_shapes_of(self, example: Example) -> None:
-        """A checkpoint should carry no training data."""
+        """Stores the example with all its values set to 1, so that no checkpoint carries training data."""
         self.example = tuple(map_tensors(torch.ones_like, example))
 
     def _write(self, trainer: Trainer) -> None:
@@ -52,8 +52,9 @@ class RunRecord(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._trained:
             return
-        for key in (key for key in self.changed or () if not is_under(key, *resuming.CIRCUMSTANCES)):
-            raise ConfigError(f"{key} has no effect here: the run has ended. Raise trainer.max_epochs to train on.")
+        for key in self.changed or ():
+            if not is_under(key, *resuming.CIRCUMSTANCES):
+                raise ConfigError(f"{key} has no effect here: the run has ended. Raise trainer.max_epochs to train on.")
         self._write(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Step 1 of an export: the model as one graph with markers, which every format starts from."""
+"""The first part of an export: captures the model as one graph with markers, which every format starts from."""

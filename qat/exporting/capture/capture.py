@@ -70,6 +70,8 @@ class Captured:
 
 
 class _Flat(nn.Module):
+    """Wraps the network so that it takes and returns a flat tuple of tensors."""
+
     def __init__(self, network: nn.Module, example: Example) -> None:
         super().__init__()
         self.network = network
@@ -86,7 +88,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """Around torch's exporters, whose errors run to pages."""
+    """Silences torch's exporters, and turns their pages of errors into one short ExportError."""
     try:
         with quietly(), redirect_stderr(StringIO()):
             yield
@@ -103,7 +105,7 @@ def exporting() -> Iterator[None]:
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
     """Runs the network once for its numbers, and once under `torch.export` for its graph.
 
-    Those of the `free` dimensions that the model's own code fixes come out fixed.
+    `free` lists the dimensions to keep dynamic. One that the model's own code fixes still comes out fixed.
     """
     frozen = Frozen()
     with simulation.handled_by(functools.partial(Freezing, simulation, frozen, Counter())):

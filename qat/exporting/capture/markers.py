@@ -18,7 +18,7 @@ from qat.exporting.capture.operands import Frozen
 from qat.support.torch_private import assume
 
 DOMAIN = "qat"
-#: Counts the recurrent calls among the executions, as those in float have no site.
+#: The key under which `executions` counts recurrent calls. A site's id will not do, as those in float have no site.
 _RECURRENCES = -1
 
 
@@ -89,7 +89,10 @@ class Marking(Handler):
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         """One marker for the whole op, in float too: torch would unroll it over the example's length."""
         x, lengths = call.input, call.batch_sizes
-        x = lengths.unpacked(x) if lengths else x.transpose(0, 1) if call.batch_first else x
+        if lengths:
+            x = lengths.unpacked(x)
+        elif call.batch_first:
+            x = x.transpose(0, 1)
         for each in call.state:
             assume(each.shape[-2] == x.shape[-2])
         shapes: list[Any] = [list(each.shape) for each in call.state]
@@ -108,4 +111,8 @@ class Marking(Handler):
         if call.is_cell:
             return tuple(outputs) if call.kind == "lstm" else outputs[0]
         y = outputs[0]
-        return y.flatten(0, 1) if lengths else y.transpose(0, 1) if call.batch_first else y, *outputs[1:]
+        if lengths:
+            y = y.flatten(0, 1)
+        elif call.batch_first:
+            y = y.transpose(0, 1)
+        return y, *outputs[1:]

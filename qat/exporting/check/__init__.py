@@ -1,1 +1,1 @@
-"""Step 3 of an export: the written file in its runtimes, against the simulation and the task metric."""
+"""The last part of an export: checks the file in its runtimes, against the simulation and the task metric."""

@@ -30,7 +30,7 @@ class _Method(nn.Module):
 
 
 class Serving:
-    """Answers the network's calls from the file. A call of a part, or with other arguments, is exported as well.
+    """Runs the exported file in place of the network. A call of a part, or with other arguments, is exported too.
 
     Args:
         shipped: The file under check.
@@ -50,13 +50,13 @@ class Serving:
 
     @contextmanager
     def installed(self, model: nn.Module, agreement: Agreement, compared_samples: int) -> Iterator[None]:
-        """`model`, which is the replica or a copy of it on any device, runs the file in the runtime that it is open in.
+        """Makes `model` run the file, in its current runtime. `model` is the replica, or a copy on any device.
 
         The first `compared_samples` also run through the simulation, into `agreement`.
         """
         self.agreement, self.compared_samples = agreement, compared_samples
         self.samples: Counter[OpenFile] = Counter()
-        #: A failure waits here for the end of the evaluation, whose collectives other ranks may be waiting in.
+        #: A failure is kept until the evaluation ends, because other ranks may be waiting in its collectives.
         self.failure: ExportError | None = None
         simulation = simulation_of(model)
         names = {module: name for name, module in model.named_modules()}
@@ -65,7 +65,8 @@ class Serving:
         served = {(names[scope.module], scope.method) for scope in scopes if scope.name in holders}
         with ExitStack() as undo:
             for name, method in {(self.network, "forward"), *served}:
-                original = getattr(module := model.get_submodule(name), method)
+                module = model.get_submodule(name)
+                original = getattr(module, method)
                 serve = functools.partial(self._call, model, (name, method), original)
                 undo.enter_context(overriding(module, **{method: functools.wraps(original, updated=())(serve)}))
             yield

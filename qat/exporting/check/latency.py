@@ -1,4 +1,4 @@
-"""How fast a file runs, and why int8 is not faster where it is not."""
+"""Measures a file's latency, and explains it when int8 is slower than float."""
 
 import statistics
 import time
@@ -36,16 +36,15 @@ def why_slower(plan: Plan, kernels: OpCounts, latency_ms: dict[str, float]) -> s
     narrow = sum(layer.shape[0] < _NARROW for layer in layers)
     in_float = {op: n for op, n in kernels["float"].items() if any(word in op.lower() for word in _FLOAT_PRODUCTS)}
     conversions = sum(kernels["conversions"].values())
+    mostly_narrow = narrow * 2 >= len(layers)
+    recurrent = any(site.sweeps for site in plan.sites)
+    tiny = latency_ms["float"] < 0.5
     causes = {
-        f"{narrow} of {len(layers)} layers have under {_NARROW} channels, too few to fill int8 kernels": narrow * 2
-        >= len(layers),
+        f"{narrow} of {len(layers)} layers have under {_NARROW} channels, too few to fill int8 kernels": mostly_narrow,
         f"these products run in float: {in_float}": bool(in_float),
-        "a small recurrent layer spends its steps on the gates and not on the products": any(
-            site.sweeps for site in plan.sites
-        ),
+        "a small recurrent layer spends its steps on the gates and not on the products": recurrent,
         f"float ops between the int8 ones need {conversions} conversions": conversions > 4,
-        "the model is so small that converting its inputs and outputs costs more than int8 saves": latency_ms["float"]
-        < 0.5,
+        "the model is so small that converting its inputs and outputs costs more than int8 saves": tiny,
     }
     named = [cause for cause, holds in causes.items() if holds]
     fallback = "its layers are bound by memory or overhead, or this CPU lacks int8 dot-product instructions"

@@ -1,4 +1,4 @@
-"""The task metric's side of the check."""
+"""Scores the float model and the simulation on the user's task, for the file to be compared with."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

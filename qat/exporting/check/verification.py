@@ -32,7 +32,7 @@ class Verification:
     """All ranks score the file, each on its share of the data. Rank 0 alone times it and writes the report."""
 
     serving: Serving
-    #: These two are rank 0's. The baseline is the same graph in float.
+    #: Only rank 0 has these two. The baseline is the same graph in float.
     candidate: Candidate | None
     baseline: Path
     example: Example
@@ -106,7 +106,7 @@ class Verification:
         return notes
 
     def report(self, name: str) -> Report:
-        """The first runtime gives the verdict. Another that fails is only marked so. `name` is the file's."""
+        """Checks the file, whose name is `name`. The first runtime gives the verdict; a later failure is only noted."""
         first, *others = self.ranks.share(self.serving.shipped.format.chosen(self.limits.runtimes))
         runtimes = {first: self._check_in(first)}
         for runtime in others if runtimes[first]["passed"] else ():

@@ -58,7 +58,7 @@ class LoadedModel(ABC):
         stored: The text that the file holds under `METADATA_KEY`, or None if it has none.
     """
 
-    #: The runtime's own, for the report.
+    #: The runtime's version, for the report.
     version: str
 
     def __init__(self, path: Path, stored: str | None) -> None:
@@ -73,7 +73,7 @@ class LoadedModel(ABC):
         self.path, self.signature = path, Signature(**document["signature"])
         self.shapes: Shapes = document["shapes"]
         self.target: str = document["target"]
-        #: The `weights_digest` of the network. The first files have none.
+        #: The `weights_digest` of the network. Older files have none.
         self.weights: str | None = document.get("weights")
         #: A runtime checks most sizes itself, but a loop would broadcast a state of another batch size.
         self.checks_sizes: bool = document["recurrent"]

@@ -1,4 +1,4 @@
-"""Packed sequences in a file, which has no such thing: they travel padded, with their lengths."""
+"""A file has no packed sequences, so they cross its boundary as padded tensors with their lengths."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -32,11 +32,12 @@ def packed(value: Any) -> Any:
 
 
 def taking_lengths(network: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a network so that it takes and returns `Padded` in place of packed sequences."""
     return lambda *args, **kwargs: padded(packed(Example(args, kwargs))(network))
 
 
 class Lengths:
-    """Stands in for `batch_sizes` under `torch.export`, where `data` holds every step of every sequence."""
+    """Stands in for `batch_sizes` under `torch.export`, where `data` holds every time step of every sequence."""
 
     device = torch.device("cpu")
 

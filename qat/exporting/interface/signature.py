@@ -79,6 +79,8 @@ def _rebuild(layout: dict[str, Any], tensors: Iterator[Tensor]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
+    """The names of a file's inputs and outputs, and how to rebuild the model's result from the outputs."""
+
     parameters: list[str]
     inputs: list[str]
     #: The arguments that are not tensors, at the values that the file was exported for.
