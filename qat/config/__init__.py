@@ -1,1 +1,1 @@
-"""What to quantize and when: plain frozen data."""
+"""Settings that say what to quantize and when. They are plain data, and hold no tensors."""

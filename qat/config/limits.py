@@ -1,4 +1,4 @@
-"""The limits past which an export fails its check."""
+"""The accuracy limits that an exported file must meet to pass its check."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -14,14 +14,14 @@ class Limits:
 
     #: The outputs' relative error against the simulation. None derives it from the quantization noise.
     tolerance: float | None = None
-    #: The task metric that the two limits below apply to. Above 1, they count relative to its value.
+    #: The task metric that the two limits below apply to. For a metric above 1, they are relative to its value.
     monitor: str | None = None
     higher_is_better: bool = True
     #: How much worse int8 may be than the simulation.
     metric_tolerance: float = 0.01
     #: How much worse int8 may be than float. None sets no limit.
     max_drop: float | None = None
-    #: Where the file is checked. The first gives the verdict. None stands for all that are installed.
+    #: The runtimes to check the file in. The first decides whether it passes. None means all installed ones.
     runtimes: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
@@ -33,6 +33,7 @@ class Limits:
 
     @classmethod
     def named(cls, limits: dict[str, Any]) -> "Limits":
+        """Builds the limits from keyword arguments, and refuses an unknown name."""
         for name in limits:
             require_one_of("limit", name, (field.name for field in fields(cls)))
         return cls(**limits)
@@ -42,6 +43,7 @@ class Limits:
             raise ConfigError(f"monitor={self.monitor!r} is not a metric. {nearest(self.monitor, metrics)}")
 
     def failures(self, agreement: dict[str, Any], metrics: dict[str, dict[str, float]], samples: int) -> list[str]:
+        """A sentence for each limit that the file misses. `metrics` is by variant: float, simulated and int8."""
         found = []
         if not agreement["passed"]:
             found.append(
@@ -56,7 +58,7 @@ class Limits:
         return found
 
     def failures_on_all_samples(self, validation: dict[str, Any]) -> list[str]:
-        """Where the file ran on only some of the samples, the simulation answers for the rest."""
+        """Checks `max_drop` on the simulation, for when the file itself ran on only some of the samples."""
         if self.monitor not in validation["metrics"]["simulated"]:
             return []
         drops = self._drop(validation["metrics"], "simulated", "float", "max_drop", validation["samples"])
@@ -69,8 +71,9 @@ class Limits:
         if (limit := getattr(self, limit_name)) is None or self.monitor is None:
             return []
         value, reference = metrics[variant][self.monitor], metrics[against][self.monitor]
-        # On a small data set, two samples that tip the other way are within any limit but 0.
-        allowed = (max(limit, 2 / max(samples, 1)) if limit else 0) * max(1, abs(reference))
+        # On a small data set a single prediction moves the metric a lot, so any limit but 0 allows two to change.
+        widened = max(limit, 2 / max(samples, 1)) if limit else 0
+        allowed = widened * max(1, abs(reference))
         loss = reference - value if self.higher_is_better else value - reference
         if loss <= allowed + 1e-9 or (math.isnan(reference) and not math.isnan(value)):
             return []

@@ -1,4 +1,4 @@
-"""Which qconfig goes where."""
+"""`QConfigMapping`: the rules that assign a qconfig to each part of a model."""
 
 import re
 from collections.abc import Callable
@@ -15,9 +15,15 @@ ObjectType = type | Callable[..., Any] | str
 
 
 class QConfigMapping:
-    """Rules with torch.ao's five setters, listed here from the weakest to the strongest.
+    """Rules that assign a qconfig to each part of a model. With no rules, everything gets `QConfig()`.
 
-    A rule's qconfig is a `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+    It has the five setters of torch.ao's `QConfigMapping`, and each returns the mapping. They are listed here from the
+    weakest to the strongest, and the order of the calls does not matter. A rule that matches nothing is an error when
+    the model is prepared.
+
+    Example:
+        >>> import qat
+        >>> mapping = qat.QConfigMapping().set_global(qat.QConfig.static()).set_module_name("head", None)
     """
 
     def __init__(self) -> None:
@@ -30,16 +36,43 @@ class QConfigMapping:
         self.optional_types: set[ObjectType] = set()
 
     def set_global(self, qconfig: Any) -> Self:
+        """Sets the qconfig of everything that no other rule matches.
+
+        Args:
+            qconfig: A `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+
+        Example:
+            >>> import qat
+            >>> mapping = qat.QConfigMapping().set_global(qat.QConfig.weight_only())
+        """
         self.global_qconfig = translate_qconfig(qconfig)
         return self
 
     def set_object_type(self, object_type: ObjectType, qconfig: Any) -> Self:
-        """For every module of a class, with what it contains, or for every call of a function."""
+        """Sets the qconfig of every module of a class, with its children, or of every call of a function.
+
+        Args:
+            object_type: A module class, a function, or the name of either, such as `"Conv2d"` or `"add"`.
+            qconfig: A `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+
+        Example:
+            >>> import qat, torch
+            >>> mapping = qat.QConfigMapping().set_object_type(torch.nn.Linear, qat.QConfig.dynamic())
+        """
         self.object_types[object_type] = translate_qconfig(qconfig)
         return self
 
     def set_module_name_regex(self, module_name_regex: str, qconfig: Any) -> Self:
-        """For modules whose name starts with a match. The first pattern that matches wins."""
+        """Sets the qconfig of the modules whose name starts with a match. The first pattern that matches wins.
+
+        Args:
+            module_name_regex: A regular expression, which `re.match` applies to the names in `named_modules()`.
+            qconfig: A `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+
+        Example:
+            >>> import qat
+            >>> mapping = qat.QConfigMapping().set_module_name_regex(r"layer[34]", qat.QConfig.static(weight_bits=6))
+        """
         try:
             re.compile(module_name_regex)
         except re.error as error:
@@ -48,20 +81,42 @@ class QConfigMapping:
         return self
 
     def set_module_name(self, module_name: str, qconfig: Any) -> Self:
-        """For a module, named as in `named_modules()`, and its children. The longest name wins."""
+        """Sets the qconfig of one module and its children. Where several names apply, the longest wins.
+
+        Args:
+            module_name: The module's name in `named_modules()`.
+            qconfig: A `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+
+        Example:
+            >>> import qat
+            >>> mapping = qat.QConfigMapping().set_module_name("head", None)
+        """
         self.names[module_name] = translate_qconfig(qconfig)
         return self
 
     def set_module_name_object_type_order(
         self, module_name: str, object_type: ObjectType, index: int, qconfig: Any
     ) -> Self:
-        """For the `index`-th call of a function, or of a child of a class, in the named module."""
+        """Sets the qconfig of a single call inside one module.
+
+        Args:
+            module_name: The name of the module that makes the call.
+            object_type: The function that it calls, the class of the child that it calls, or the name of either.
+            index: Which of the module's calls of that type is meant, counted from 0.
+            qconfig: A `qat.QConfig`, a torch.ao `QConfig`, or None for float.
+
+        Example:
+            Keep the second addition in `block` in float:
+
+            >>> import qat, torch
+            >>> mapping = qat.QConfigMapping().set_module_name_object_type_order("block", torch.add, 1, None)
+        """
         self.call_orders[module_name, object_type, index] = translate_qconfig(qconfig)
         return self
 
 
 def as_mapping(mapping: Any) -> QConfigMapping:
-    """Our mapping for one of ours, one of torch.ao's, a single qconfig, or None (the default)."""
+    """Converts what users may pass as a mapping: ours, torch.ao's, a single qconfig, or None for the default."""
     if mapping is None:
         return QConfigMapping()
     if isinstance(mapping, QConfigMapping):
@@ -74,7 +129,7 @@ def as_mapping(mapping: Any) -> QConfigMapping:
     ours = QConfigMapping().set_global(mapping.global_qconfig)
     ours.optional_types = set(get_default_qat_qconfig_mapping().object_type_qconfigs)
     for object_type, qconfig in mapping.object_type_qconfigs.items():
-        # torch's presets give PReLU a histogram observer. It runs in float here, so that decides nothing.
+        # torch's presets give PReLU a histogram observer. PReLU runs in float here, so its rule is skipped.
         if object_type is not nn.PReLU:
             ours.set_object_type(object_type, qconfig)
     for pattern, qconfig in mapping.module_name_regex_qconfigs.items():

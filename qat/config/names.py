@@ -18,6 +18,7 @@ def lineage(name: str) -> Iterator[str]:
 
 
 def covers(scope: str, name: str) -> bool:
+    """Whether `name` is the module `scope` or lies inside it."""
     return scope in ("", name) or name.startswith(scope + ".")
 
 

@@ -1,4 +1,4 @@
-"""How one layer is quantized."""
+"""`QConfig`: how one layer's weights and activations are quantized."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16"]
 ActivationObserver = Literal["moving_average", "min_max", "learned"]
 WeightObserver = Literal["current", "moving_average", "min_max", "learned"]
 Calibration = Literal["mse", "percentile", "min_max"]
-#: Up to this many bits, clipping pays so much that ranges are learned by default.
+#: At this many bits or fewer, where a range is clipped matters so much that ranges are learned by default.
 FEW_BITS = 4
 #: The values inside a static recurrent layer that can have a qconfig of their own.
 PARTS = ("linear_output", "sigmoid", "tanh", "cell_state", "hidden_state")
@@ -28,7 +28,7 @@ def _check_grid(kind: str, bits: int, most: int, momentum: float, limits: tuple[
 
 @dataclass(frozen=True)
 class Activations:
-    """The per-tensor grid of a layer's inputs and outputs."""
+    """How a layer's inputs and outputs are quantized. Each tensor has one scale and one zero point."""
 
     observer: ActivationObserver = "moving_average"
     momentum: float = 0.1
@@ -39,7 +39,7 @@ class Activations:
     #: The exact integer range, in place of `bits`. It counts from the zero point if symmetric.
     limits: tuple[int, int] | None = None
     calibration: Calibration = "mse"
-    #: Whether calibration may give each channel a factor of its own, which the layers around it absorb.
+    #: Whether calibration may equalize the channels, with per-channel factors that the neighbouring layers absorb.
     equalize: bool = True
 
     def __post_init__(self) -> None:
@@ -58,6 +58,7 @@ class Activations:
 
     @property
     def steps(self) -> int:
+        """The number of intervals on the grid, which is one less than its levels: 255 for 8 bits."""
         low, high = self.integer_range
         return high - low
 
@@ -69,7 +70,10 @@ class Activations:
 
 @dataclass(frozen=True)
 class Weights:
-    """The symmetric grid of a layer's weight. `current` measures the weight anew in each forward pass."""
+    """How a layer's weight is quantized. It is always symmetric, so the zero point is 0.
+
+    The `current` observer takes the weight's absmax anew in each forward pass.
+    """
 
     observer: WeightObserver = "current"
     momentum: float = Activations.momentum
@@ -77,13 +81,13 @@ class Weights:
     per_channel: bool = True
     #: The exact integer range, in place of `bits` and of the target's cap.
     limits: tuple[int, int] | None = None
-    #: Whether calibration takes out the shift that rounding gives the layer's outputs.
+    #: Whether calibration applies bias correction, which removes the mean error of each output channel.
     correct_bias: bool = True
-    #: Whether calibration tunes which way a small layer's weights round.
+    #: Whether calibration chooses with GPTQ which way a small layer's weights round.
     tune_rounding: bool = True
     #: Input channels per group. A group's scale is a whole multiple of its row's, so int8 kernels still apply.
     group_size: int | None = None
-    #: The largest integer that those multiples may give.
+    #: The largest integer that a grouped weight may reach when it is expressed in its row's scale.
     group_peak: int = 127
 
     def __post_init__(self) -> None:
@@ -108,11 +112,11 @@ class Weights:
 
     @property
     def peak(self) -> int:
-        """The largest magnitude that an integer kernel gets."""
+        """The largest magnitude among the integers that an int8 kernel receives."""
         return max(map(abs, self.integer_range)) * self.multiples
 
     def capped(self, peak: int) -> "Weights":
-        """This grid within ±`peak`, unless it states its own limits."""
+        """These settings with the integers limited to ±`peak`. Explicit `limits` are left as they are."""
         if self.group_size is not None:
             return replace(self, group_peak=peak)
         if self.limits is not None or self.integer_range[1] <= peak:
@@ -121,19 +125,37 @@ class Weights:
 
 
 def _weights(bits: int, observer: WeightObserver | None, **settings: Any) -> Weights:
-    return Weights(observer or ("learned" if bits in range(FEW_BITS + 1) else "current"), bits=bits, **settings)
+    default: WeightObserver = "learned" if bits in range(FEW_BITS + 1) else "current"
+    return Weights(observer or default, bits=bits, **settings)
 
 
 @dataclass(frozen=True)
 class QConfig:
-    """A scheme with its grids. Build one with `static`, `dynamic`, `weight_only` or `float16`."""
+    """How a layer is quantized: a scheme, and the settings of its weights and activations.
+
+    `QConfig()` is the default: int8, dynamic in recurrent layers and static everywhere else. For anything else, use one
+    of the presets `static`, `dynamic`, `weight_only` and `float16`, which fill in the fields.
+
+    Args:
+        scheme: `auto`, or the name of a preset.
+        activations: How inputs and outputs are quantized, under a static scheme.
+        weights: How the weight is quantized.
+        split_gates: Whether each gate of a recurrent layer has its own ranges, for its linear output and its weights.
+        parts: The settings of those `PARTS` of a recurrent layer that do not inherit `activations`. None leaves a part
+            in float.
+
+    Example:
+        >>> import qat
+        >>> qat.QConfig().scheme
+        'auto'
+        >>> qat.QConfig.static(weight_bits=4).weights.integer_range
+        (-7, 7)
+    """
 
     scheme: Scheme = "auto"
     activations: Activations = field(default_factory=Activations)
     weights: Weights = field(default_factory=Weights)
-    #: Whether each gate of a recurrent layer has its own ranges, for its linear output and its weights.
     split_gates: bool = False
-    #: The grids of those `PARTS` that do not inherit `activations`. None leaves a part in float.
     parts: tuple[tuple[str, Activations | None], ...] = ()
 
     def __post_init__(self) -> None:
@@ -144,7 +166,7 @@ class QConfig:
                 raise ConfigError("hidden_state feeds an integer product, so it cannot be float. Give it 16 bits.")
 
     def part(self, name: str) -> Activations | None:
-        """A layer's `fixed_range` is that of its output, which is the hidden state."""
+        """The settings of one of the `PARTS`. Only the hidden state, as the layer's output, inherits `fixed_range`."""
         inherited = self.activations if name == "hidden_state" else replace(self.activations, fixed_range=None)
         return dict(self.parts).get(name, inherited)
 
@@ -168,9 +190,37 @@ class QConfig:
         split_gates: bool = False,
         **parts: "QConfig | None",
     ) -> "QConfig":
-        """Integer weights and activations, with activation ranges found in training.
+        """Integer weights and activations, with activation ranges that are found in training.
 
-        `parts` gives a static qconfig, or None for float, to any of the `PARTS` of a recurrent layer.
+        This is the only scheme that makes convolutions faster.
+
+        Args:
+            activation_bits: From 2 to 16. Above 8, the layers that read the activation run in float.
+            observer: How activation ranges follow the data: `moving_average`, `min_max` or `learned` (LSQ+). The
+                default is `learned` at 4 bits or fewer, and `moving_average` above.
+            momentum: The weight of the newest batch in the moving average.
+            symmetric: Whether activation ranges are centred on zero.
+            fixed_range: The output's `(low, high)`, in place of observing it.
+            calibration: Where calibration ends a range: at the least squared error (`mse`), at the `percentile` that
+                clips 0.01% on each side, or at the extremes (`min_max`). The default is `mse`, or `min_max` with the
+                observer of that name.
+            equalize: Whether calibration may rescale channels, so that small ones use more of the grid.
+            weight_bits: From 2 to 8. Weights of up to 4 bits are stored packed.
+            per_channel: Whether a weight has a scale for each output channel, or one for the whole tensor.
+            group_size: Gives each group of this many inputs its own scale. It needs per-channel weights of at most 6
+                bits.
+            weight_observer: `current` (the absmax in each forward pass), `moving_average`, `min_max` or `learned`
+                (LSQ). The default is `learned` at 4 bits or fewer, and `current` above.
+            correct_bias: Whether calibration removes the mean error of each output channel.
+            tune_rounding: Whether calibration rounds the weights of small layers with GPTQ.
+            split_gates: Whether each gate of a recurrent layer has its own ranges.
+            **parts: A static qconfig, or None for float, for a value inside a recurrent layer: `linear_output`,
+                `sigmoid`, `tanh`, `cell_state` or `hidden_state`. The last cannot be float.
+
+        Example:
+            >>> import qat
+            >>> four_bit = qat.QConfig.static(weight_bits=4, group_size=32)
+            >>> lstm = qat.QConfig.static(cell_state=qat.QConfig.static(activation_bits=16))
         """
         for name, part in parts.items():
             require_one_of("argument", name, (*PARTS, *cls.static.__annotations__.keys() - {"parts", "return"}))
@@ -202,17 +252,47 @@ class QConfig:
         tune_rounding: bool = Weights.tune_rounding,
         split_gates: bool = False,
     ) -> "QConfig":
-        """Integer weights; a linear layer takes its input's range from each batch, at run time too."""
+        """Integer weights, with each linear layer's input range taken from the batch, at run time too.
+
+        It suits layers whose inputs vary widely. A result then depends on the rest of its batch. Convolutions have no
+        such kernel, so they get `weight_only`.
+
+        Args:
+            weight_bits: From 2 to 8.
+            per_channel: Whether a weight has a scale for each output channel, or one for the whole tensor.
+            group_size: Gives each group of this many inputs its own scale. See `static`.
+            weight_observer: How weight scales are found. See `static`.
+            correct_bias: Whether calibration removes the mean error of each output channel.
+            tune_rounding: Whether calibration rounds the weights of small layers with GPTQ.
+            split_gates: Whether each gate of a recurrent layer has its own ranges.
+
+        Example:
+            >>> import qat, torch
+            >>> mapping = qat.QConfigMapping().set_object_type(torch.nn.Linear, qat.QConfig.dynamic())
+        """
         tuned = {"correct_bias": correct_bias, "tune_rounding": tune_rounding}
         weights = _weights(weight_bits, weight_observer, per_channel=per_channel, group_size=group_size, **tuned)
         return cls("dynamic", weights=weights, split_gates=split_gates)
 
     @classmethod
     def weight_only(cls, **weights: Any) -> "QConfig":
-        """Integer weights and float arithmetic. It takes the arguments of `dynamic`."""
+        """Integer weights and float arithmetic: a smaller file at float speed.
+
+        Args:
+            **weights: The arguments of `dynamic`.
+
+        Example:
+            >>> import qat
+            >>> qconfig = qat.QConfig.weight_only(weight_bits=4, group_size=32)
+        """
         return replace(cls.dynamic(**weights), scheme="weight_only")
 
     @classmethod
     def float16(cls) -> "QConfig":
-        """Weights stored as fp16, and float arithmetic."""
+        """Weights stored as fp16, and float arithmetic: half the size at float speed.
+
+        Example:
+            >>> import qat
+            >>> mapping = qat.QConfigMapping().set_global(qat.QConfig.float16())
+        """
         return cls("float16")

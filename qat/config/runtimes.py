@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-#: What a layer with a weight computes. A product is a linear layer in any spelling.
+#: What a layer with a weight computes. A product is a linear layer: `linear`, `addmm` or `matmul`.
 Kind = Literal["product", "convolution", "transposed_convolution", "lookup"]
 
 
@@ -13,7 +13,7 @@ class Kernels:
 
     #: Ops without a weight that have an int8 kernel. They are quantized where their neighbours are.
     int8_ops: frozenset[str]
-    #: Ops without a weight that take in a ReLU or ReLU6 behind them, as layers do.
+    #: Ops without a weight that fuse with a ReLU or ReLU6 after them, as layers do.
     fuse_relu: frozenset[str]
     #: Layers that can read int8 and write floats. The output of any other static layer needs a range.
     write_floats: frozenset[Kind]

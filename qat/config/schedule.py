@@ -1,4 +1,7 @@
-"""When observers, fake-quant and BN statistics are on. The phase is a pure function of the position."""
+"""When the observers, fake quantization and BN statistics are on.
+
+The phase depends on the epoch and the optimizer step alone, so a schedule has no state to save.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -7,13 +10,15 @@ from dataclasses import dataclass, replace
 from qat.config.names import covers, require_module
 from qat.support.errors import ConfigError
 
-#: Where the freezes fall when left out, as shares of the quantized part of the run.
+#: When BN and the observers freeze by default, as fractions of the quantized part of the run.
 FREEZE_BN_SHARE = 0.7
 FREEZE_OBSERVERS_SHARE = 0.85
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A module's three switches: whether ranges move, whether values are rounded, and whether BN is frozen."""
+
     observe: bool = True
     fake_quant: bool = True
     freeze_bn: bool = False
@@ -30,14 +35,32 @@ FLOAT = Phase(observe=False, fake_quant=False)
 
 @dataclass(frozen=True)
 class Event:
-    """From the start of an epoch or of an optimizer step (both zero-based), set the given switches."""
+    """A change of phase during training, for the `events` of `QuantizationAwareTraining`.
+
+    Give either `epoch` or `step`, and at least one switch. A switch that is None stays as it is.
+
+    Args:
+        epoch: The zero-based epoch from whose start this applies. Fractions work.
+        step: The zero-based optimizer step from which this applies.
+        observe: Whether the observers update the ranges.
+        fake_quant: Whether weights and activations are rounded.
+        freeze_bn: Whether BN statistics are frozen, which folds BN into its layer.
+        scope: The name of the module that this applies to, with its children. By default, the whole model.
+
+    Example:
+        >>> import qat
+        >>> events = [
+        ...     qat.Event(step=200, fake_quant=True, scope="backbone"),
+        ...     qat.Event(epoch=2, fake_quant=True),
+        ...     qat.Event(epoch=4, observe=False, freeze_bn=True),
+        ... ]
+    """
 
     epoch: float | None = None
     step: int | None = None
     observe: bool | None = None
     fake_quant: bool | None = None
     freeze_bn: bool | None = None
-    #: The module that this applies to, with its children. By default, the whole model.
     scope: str = ""
 
     def __post_init__(self) -> None:
@@ -66,7 +89,7 @@ class Position:
 
 @dataclass(frozen=True)
 class RunLength:
-    """Each is infinite where it is unbounded or unknown."""
+    """How long a run is, in epochs and optimizer steps. A field is infinite if it is unbounded or unknown."""
 
     epochs: float
     steps: float
@@ -91,8 +114,9 @@ class RunLength:
         if math.isinf(self.epochs):
             return []
         epoch = at.epoch + share * (self.epochs - at.epoch)
-        whole = self.epochs - at.epoch >= 4
-        return [Event(epoch=math.floor(epoch) if whole else epoch, **switches)]  # type: ignore[arg-type]
+        # A short run keeps the fraction, since rounding down would move the event too far.
+        has_enough_epochs = self.epochs - at.epoch >= 4
+        return [Event(epoch=math.floor(epoch) if has_enough_epochs else epoch, **switches)]  # type: ignore[arg-type]
 
 
 class Schedule:
@@ -106,6 +130,7 @@ class Schedule:
             self.events.sort(key=lambda event: (event.epoch or 0, event.step or 0))
 
     def phase(self, module: str, at: Position) -> Phase:
+        """The phase of the named module at this point of the run."""
         phase = FLOAT
         started = False
         for event in self.events:
@@ -119,12 +144,16 @@ class Schedule:
         return replace(phase, observe=True) if calibrating else phase
 
     def _starts_soon(self, module: str, at: Position) -> bool:
-        ahead = self.calibration_steps + 1e-6  # Rounding must not cost the window a step.
+        """Whether quantization starts within `calibration_steps`, so that the observers must already run."""
+        ahead = self.calibration_steps + 1e-6  # The margin keeps float error from dropping a step.
         soon = Position(at.epoch + ahead / self.length.steps_per_epoch, at.step + ahead)
         return any(e.fake_quant and covers(e.scope, module) and soon.reached(e) for e in self.events)
 
     def settling(self, at: Position) -> bool:
-        """Whether fake-quant has just started or BN just frozen. Both shift activations at once."""
+        """Whether fake quantization started or BN froze within the last `calibration_steps`.
+
+        Both shift activations faster than a moving average can follow.
+        """
         behind = self.calibration_steps - 0.5
         earlier = Position(at.epoch - behind / self.length.steps_per_epoch, at.step - behind)
         return any((e.fake_quant or e.freeze_bn) and at.reached(e) and not earlier.reached(e) for e in self.events)
@@ -134,6 +163,7 @@ class Schedule:
         for event in self.events:
             require_module("The schedule's scope", event.scope, modules)
         scopes = {event.scope for event in self.events}
+        # Modules that the same events cover have the same phases, so checking one of each set is enough.
         alike = {frozenset(s for s in scopes if covers(s, module)): module for module in quantized}
         for module in alike.values():
             self._check_module(module, f"{module!r}" if len(alike) > 1 else "the model")
@@ -162,7 +192,10 @@ def standard_events(
     freeze_observers_at: float | None,
     fill_in: bool = True,
 ) -> list[Event]:
-    """Quantize, freeze BN, freeze observers. With `fill_in`, those left out follow from the run's length."""
+    """The usual three events: quantize, freeze BN and freeze the observers.
+
+    With `fill_in`, quantization starts at `quantize_at`, and a freeze that is left out follows from the run's length.
+    """
     start = Event(epoch=quantize_at or 0, fake_quant=True)
     events = [start] if fill_in else []
     if freeze_bn_at is not None:

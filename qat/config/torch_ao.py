@@ -1,4 +1,4 @@
-"""Translates torch.ao's qconfigs exactly, or refuses them by name."""
+"""Translates torch.ao's qconfigs into ours. One that has no exact equivalent is refused, with the reason."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Small tools that every layer uses."""
+"""Small helpers that all the other packages use. They know nothing about quantization."""

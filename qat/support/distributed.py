@@ -78,9 +78,10 @@ class Ranks:
         return self.on_each(work if self.rank == 0 else lambda: None)
 
     def _meet(self, meeting: str, failure: str | None) -> list[str | None]:
-        """Waits for all ranks in the store that they started from.
+        """Waits for all ranks by polling the process group's store, and returns each rank's failure or None.
 
-        A collective would time out, and NCCL would keep the GPUs spinning. A gloo group needs a network of its own.
+        Waiting in a collective would time out, and NCCL would keep the GPUs spinning. A separate gloo group would need
+        its own network setup.
         """
         group: Any = dist.group.WORLD
         store = group.get_group_store()

@@ -8,7 +8,19 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class QatError(Exception):
-    """Base of every error that names its cause and a remedy."""
+    """The base class of every error whose message names its cause and a remedy.
+
+    Args:
+        message: The cause and the remedy.
+
+    Example:
+        >>> import qat
+        >>> try:
+        ...     qat.QConfig.static(weight_bits=9)
+        ... except qat.QatError as error:
+        ...     print(error)
+        weight_bits=9 is not allowed. Use a whole number from 2 to 8.
+    """
 
     def __init__(self, message: str = "") -> None:
         # A DataLoader rebuilds a worker's error from the text of its whole traceback, and keeps nothing else.
@@ -46,7 +58,7 @@ class ReportNote(UserWarning):
 
 
 def printable(text: str) -> str:
-    """Users' text for a terminal or a table, with control characters spelled out so that they act on nothing."""
+    """Escapes the control characters in a user's text, so that it is safe to show in a terminal or a table."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 

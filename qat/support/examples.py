@@ -12,6 +12,8 @@ from qat.support.pytree import map_tensors, tensors_in
 
 
 class Example(NamedTuple):
+    """The arguments of one call of a model. `example(model)` makes that call."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -19,7 +21,7 @@ class Example(NamedTuple):
         return model(*self.args, **self.kwargs)
 
     def placed_like(self, model: nn.Module) -> "Example":
-        """A copy, since models change inputs in place, on the model's device and in its float type."""
+        """A copy on the model's device and in its float dtype. It is a copy because models change inputs in place."""
         weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
         # Inputs that are partly on a GPU were placed on purpose: the lengths of packed sequences stay on the CPU.
         placed_already = not weight.is_cpu and any(tensor.device == weight.device for tensor in tensors_in(self))
@@ -33,7 +35,7 @@ class Example(NamedTuple):
 
 
 def batch_size(example: Example) -> int:
-    """The first size of the first tensor."""
+    """The size of dimension 0 of the first tensor, or 1 if there is none."""
     tensors = tensors_in(example)
     return tensors[0].shape[0] if tensors and tensors[0].dim() else 1
 
@@ -45,7 +47,13 @@ def as_example(inputs: Any, kwargs: Mapping[str, Any] | None = None) -> Example:
     if isinstance(inputs, Mapping):
         return Example((), {**inputs, **(kwargs or {})})
     several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
-    args = () if inputs is None else tuple(inputs) if several else (inputs,)
+    args: tuple[Any, ...]
+    if inputs is None:
+        args = ()
+    elif several:
+        args = tuple(inputs)
+    else:
+        args = (inputs,)
     return Example(args, dict(kwargs or {}))
 
 

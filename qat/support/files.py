@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 
 def flush(path: Path) -> None:
-    """A full disk may show only now."""
+    """Forces the file onto the disk. A full disk may raise its error only at this point."""
     with path.open("rb+") as written:
         os.fsync(written.fileno())
 

@@ -1,4 +1,4 @@
-"""Standing in for a method of one object, for a while."""
+"""Temporarily replaces methods of a single object."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

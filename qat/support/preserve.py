@@ -1,4 +1,4 @@
-"""Running a model without leaving a mark on it."""
+"""Runs a model and then undoes the side effects: on its attributes, buffers, modes and the random state."""
 
 import functools
 import operator
@@ -19,12 +19,13 @@ from qat.support.torch_private import own_buffers, own_children, own_parameters,
 _DEPTH = 3
 #: Anything larger is a data set, and not something that a call writes to.
 _LONGEST_SEARCHED, _LARGEST_ATTRIBUTE = 10_000, 1 << 24
-#: Their objects, such as the trainer and FSDP's state, are no part of the model.
+#: Objects from these packages, such as the trainer and FSDP's state, are no part of the model.
 _LIBRARIES = ("torch", "lightning", "qat", "builtins")
 
 
 @contextmanager
 def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Restores each module's train or eval mode when the block ends."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -35,7 +36,7 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def keeping_random_state(model: nn.Module | None = None) -> Iterator[None]:
-    """That of Python, numpy, torch on the CPU, and the devices that the model is on."""
+    """Restores the random state of Python, numpy, torch on the CPU and the model's devices when the block ends."""
     python_state, numpy_state = random.getstate(), numpy.random.get_state()
     devices = {p.device for p in (model.parameters() if model is not None else ()) if not (p.is_cpu or p.is_meta)}
     device_states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
@@ -58,10 +59,12 @@ def _layers(module: nn.Module) -> set[str]:
 
 
 class _ModuleSnapshot:
+    """The state of one module, without that of its children."""
+
     def __init__(self, module: nn.Module) -> None:
         self.layers = _layers(module)
         self.containers: list[tuple[Any, Any]] = []
-        #: By id: the tensor, its values, and the version that it had if that counts all its changes.
+        #: By id: the tensor, its values, and its version counter. That is None where the counter can miss a change.
         self.tensors: dict[int, tuple[Tensor, Tensor, int | None]] = {}
         #: Each puts back one array or one random generator.
         self.others: list[Callable[[], Any]] = []
@@ -127,7 +130,7 @@ def _is_users_object(value: Any) -> bool:
 
 
 def _refill(container: Any, members: list[Any]) -> None:
-    """Only if it has changed, since some containers are read-only."""
+    """Puts the saved members back. An unchanged container is left alone, since some are read-only."""
     is_dict = isinstance(container, dict)
     now, before = (container.values(), [value for _, value in members]) if is_dict else (container, members)
     if len(now) == len(before) and all(map(operator.is_, now, before)):
@@ -147,7 +150,7 @@ class Snapshot:
         self.modules = {id(module): _ModuleSnapshot(module) for module in model.modules()}
 
     def keep_new_layers(self) -> None:
-        """A module that has built its layers since, as lazy ones do, is taken as it is now."""
+        """Takes a new snapshot of each module that has built its layers since the last one, as lazy modules do."""
         for module in self.model.modules():
             saved = self.modules.get(id(module))
             if saved is None or saved.layers != _layers(module):

@@ -1,4 +1,4 @@
-"""torch's private parts that the engine needs, each behind a function that says what for.
+"""The private torch APIs that the engine needs, each behind a name that says what it is for.
 
 The compiler's and oneDNN's are in `numerics/fast/`, and those for `.pt2` files in `exporting/pt2/`.
 """
@@ -99,7 +99,10 @@ def with_module_versions(entries: Mapping[str, Any], versions: dict[str, Any]) -
 
 
 def before_loading(module: nn.Module, hook: Callable[..., None]) -> Any:
-    """The public hook holds its module weakly, so a deep copy's hook would act on the original."""
+    """Registers a hook that runs before `load_state_dict`.
+
+    torch's public hook holds its module weakly, so in a deep copy it would act on the original.
+    """
     return module._register_load_state_dict_pre_hook(functools.partial(hook, module))
 
 
