@@ -1,1 +1,1 @@
-"""Ranges, scales and rounding: tensors in, tensors out."""
+"""The arithmetic of quantization: ranges, scales and rounding. It works on tensors, and knows no models."""

@@ -1,4 +1,8 @@
-"""The fused fake-quant kernel for activations, and its straight-through gradient."""
+"""Fake quantization of activations (Jacob et al. 2018, arXiv:1712.05877), in one fused kernel.
+
+The kernel applies the fused ReLU, rounds, clamps, and measures the extremes for the observer. Its gradient is the
+straight-through estimator (Bengio et al. 2013, arXiv:1308.3432), set to zero where a value was clipped.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,12 +17,16 @@ from qat.support.torch_private import is_view
 
 
 class Factors(NamedTuple):
-    """Per-channel multipliers of a grid's scale, at most 1. Ranges are those of `x / values`."""
+    """Equalization factors: per-channel multipliers of a grid's scale, each at most 1.
+
+    `values` has shape (channels,), and `axis` is the activation's channel axis. The range is that of `x / values`.
+    """
 
     values: Tensor
     axis: int
 
     def over(self, x: Tensor) -> Tensor:
+        """The factors, shaped to broadcast over `x`."""
         return self.values.view(-1, *[1] * (x.dim() - 1 - self.axis % x.dim()))
 
 
@@ -28,13 +36,13 @@ def extremes(x: Tensor) -> Tensor:
 
 
 def as_observed(x: Tensor, grid: Tensor, factors: Tensor | None) -> Tensor:
-    """What of `x` a range has to cover."""
+    """`x` as its observer sees it: clamped to the bounds that matter to the next op, and divided by the factors."""
     useful = x.clamp(grid[USEFUL_LOW], grid[USEFUL_HIGH])
     return useful if factors is None else useful / factors
 
 
 def _rounding(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """(`x` after the ReLU, that on the grid, whether it is within the range, whether gradients pass)."""
+    """(`x` after the fused ReLU, its fake-quantized values, where those are not clipped, where gradients pass)."""
     scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
     scale = scale if factors is None else scale * factors
     exact = x.float()
@@ -52,7 +60,7 @@ def _round_to_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Ten
     values = values + (active - active)
     # Inductor vectorizes float-to-uint8 stores, but not stores of bool.
     mask = torch.where(passes, 1.0, 0.0).to(torch.uint8)
-    # Without factors, it is enough to cut the two ends to what is useful.
+    # Without factors, clamping the minimum and the maximum gives the same extremes as clamping every value.
     seen = torch.stack((active.amin(), active.amax())) if factors is None else active
     return values.to(x.dtype), mask, extremes(as_observed(seen, grid, factors))
 
@@ -64,15 +72,18 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> 
 
 
 def round_to_own_grid(x: Tensor) -> Tensor:
+    """Dynamic quantization: rounds `x` to the uint8 grid that spans its own minimum and maximum."""
     exact = x.float()
     scale, lowest, highest = affine_grid(*torch.aminmax(exact), 255.0)
     return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
 
 
 def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
-    """LSQ+, by the logarithms of the range's two ends: (the gradient of `x`, that of the ends).
+    """The gradients of `x` and of a learned range, as in LSQ+ (Bhalgat et al. 2020, arXiv:2004.09576).
 
-    A saturated value moves with its end. Any other has a rounding error that grows with the range's width.
+    The paper learns a scale and an offset. We learn the logarithms of the range's two ends, so the second result has
+    shape (2,). A clipped value moves with the end that clips it. Any other value has a rounding error that grows with
+    the range's width.
     """
     active, values, within, passes = _rounding(x, grid, factors)
     rounding = torch.where(within, gradient * (values - active), 0).sum()
@@ -89,7 +100,10 @@ _learn = Kernel(_range_gradients)
 
 
 def _by_channel(x: Tensor, factors: Factors | None) -> tuple[Tensor, Tensor | None]:
-    """A view of the memory of a dense `x` that is the same for most shapes, and factors that broadcast over it."""
+    """Views a dense `x` as (n,), (n, channels) or (n, channels, inner), with factors that broadcast over the view.
+
+    Most shapes then share one compiled kernel.
+    """
     if factors is None:
         return flat(x), None
     channels, inner = len(factors.values), x.stride(factors.axis)
@@ -116,6 +130,8 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class _Learned(torch.autograd.Function):
+    """Like `_StraightThrough`, and also gives `ends` the gradient of a learned range."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, ends: Tensor, grid: Tensor, factors: Any, values: list[Tensor]) -> Tensor:
         ctx.save_for_backward(x, grid)
@@ -135,10 +151,17 @@ class _Learned(torch.autograd.Function):
 def fake_quantize(
     x: Tensor, grid: Tensor, *, overwrite: bool = False, factors: Factors | None = None, ends: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`x` on the grid (a row as `numerics.grid` describes), in its own dtype, and its extremes.
+    """Rounds an activation to its grid, with a straight-through gradient.
 
-    With `overwrite` the result may take the memory of `x`, which no one else may still need.
-    `ends` gets the gradient of a learned range.
+    Args:
+        x: The activation, of any shape.
+        grid: Shape (7,), with the columns that `numerics.grid` names.
+        overwrite: Whether the result may reuse the memory of `x`. Nothing else may still need `x` then.
+        factors: The equalization factors of its channels, if it has any.
+        ends: Shape (2,). It receives the gradient of a learned range, and its values are not read.
+
+    Returns:
+        The rounded values in the dtype of `x`, and (-min, max) for the observer.
     """
     grid = grid.detach()
     if torch.compiler.is_compiling():
@@ -163,9 +186,11 @@ def is_compiled() -> bool:
 
 
 def values_on_grid(x: Tensor, grid: Tensor, factors: Factors | None) -> Tensor:
-    """The values of `fake_quantize` alone. While that is not compiled, this takes a third of its time."""
+    """The values of `fake_quantize`, with no gradient and no extremes. Uncompiled, it takes a third of the time."""
     scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
-    scale, active = scale if factors is None else scale * factors.over(x), x.float().clamp(floor, ceiling)
+    if factors is not None:
+        scale = scale * factors.over(x)
+    active = x.float().clamp(floor, ceiling)
     values = unbounded_integers(active, scale).clamp_(lowest, highest).mul_(scale)
     return values.add_(active, alpha=0).to(x.dtype)  # As in the kernel, an infinity gives a NaN.
 

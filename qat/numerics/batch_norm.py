@@ -1,4 +1,4 @@
-"""Batch norm as a per-channel affine map, and with statistics over all ranks."""
+"""Batch norm as a per-channel affine map, for folding, and batch norm with statistics over all ranks."""
 
 from typing import Any
 
@@ -10,7 +10,10 @@ from torch import Tensor
 def as_affine(
     mean: Tensor, variance: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """(gain, shift) in fp32, such that frozen batch norm is `x * gain + shift`."""
+    """(gain, shift), each (channels,) in fp32, such that frozen batch norm is `x * gain + shift`.
+
+    That is `gain = gamma / sqrt(variance + eps)` and `shift = beta - mean * gain`.
+    """
     gain = torch.rsqrt(variance.float() + eps)
     if gamma is not None:
         gain = gain * gamma.float()
@@ -44,7 +47,7 @@ def synchronized_batch_norm(
     """`F.batch_norm` in training, over the batches of all ranks. Unlike torch's, it also runs on CPUs."""
     x = input.float()
     variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
-    # Second moments lose the variance to cancellation in fp32.
+    # The moments are in float64, because E[x²] - E[x]² loses the variance to cancellation in fp32.
     mean, local_count = mean.double(), x.numel() // x.shape[1]
     moments = torch.stack((torch.ones_like(mean), mean, variance + mean**2)) * local_count
     count, first, second = _SumOverRanks.apply(moments, group)

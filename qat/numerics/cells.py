@@ -8,9 +8,11 @@ GATES = {"lstm": "ifgo", "gru": "rzn", "rnn_tanh": "h", "rnn_relu": "h"}
 
 
 class Cell:
-    """One step of one direction of one layer. Subclasses say what a value is: it must have `+`, `-` and `*`.
+    """The equations of one time step of an LSTM, a GRU or a plain RNN.
 
-    A point that can have a range is named `part` or `part.gate`, with a part of `qconfig.PARTS`.
+    Subclasses supply the operations, on tensors or on the values of an exported graph. A value needs only `+`, `-` and
+    `*`. A point is an intermediate value that can be quantized. It is named `part` or `part.gate`, where the part is
+    one of `qconfig.PARTS`.
     """
 
     def __init__(self, kind: str, projects: bool, points: Collection[str], split_gates: bool) -> None:
@@ -35,6 +37,7 @@ class Cell:
         raise NotImplementedError
 
     def at(self, point: str, x: Any) -> Any:
+        """`x`, quantized if this point has a quantizer."""
         return self.quantize(point, x) if point in self.points else x
 
     def _gates(self, names: str, sums: Any) -> Sequence[Any]:
@@ -48,11 +51,12 @@ class Cell:
         return self.at(f"{function}.{name}", self.apply(function, x))
 
     def step(self, x: Any, state: Sequence[Any]) -> tuple[Any, ...]:
-        """The next (h,) or (h, c), from `x` = W_ih input + b_ih and the last one."""
+        """One time step: the next state, (h,) or (h, c), from the previous one and `x = W_ih input + b_ih`."""
         recurred = self.recur(state[0])
         if self.kind == "lstm":
             i, f, g, o = self._gates("ifgo", x + recurred)
-            kept, new = self._squash("sigmoid", "f", f) * state[1], self._squash("tanh", "g", g)
+            kept = self._squash("sigmoid", "f", f) * state[1]
+            new = self._squash("tanh", "g", g)
             cell = self.at("cell_state", kept + self._squash("sigmoid", "i", i) * new)
             hidden = self._squash("sigmoid", "o", o) * self._squash("tanh", "c", cell)
             if self.projects:
@@ -70,6 +74,8 @@ class Cell:
 
 
 class _Listing(Cell):
+    """A cell that computes nothing, and records the points that it passes."""
+
     found: dict[str, None]
 
     def at(self, point: str, x: Any) -> Any:
@@ -89,7 +95,7 @@ class _Listing(Cell):
 
 
 def points_of(kind: str, projects: bool, split_gates: bool) -> list[str]:
-    """Every point that a step passes, in order."""
+    """The names of all the points that one time step passes, in order."""
     listing = _Listing(kind, projects, (), split_gates)
     listing.found = {}
     listing.step(0, (0, 0))

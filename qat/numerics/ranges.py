@@ -1,4 +1,4 @@
-"""All of a model's observed ranges, in one flat tensor that moves once per step."""
+"""The observers: all of a model's ranges in one tensor, which is updated once per optimizer step."""
 
 import math
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from qat.config.qconfig import Activations, Weights
 from qat.numerics.grid import MIN_SCALE, PASS_THROUGH_SCALE, affine_grid, symmetric_scale
 from qat.support.distributed import many_ranks
 
-#: Columns of the state. SEEN is 0 or 1; weight averaging blends it along with the range, so dividing
-#: by it removes the pull towards zero from the steps before the range was first set.
-#: The two CUT columns are the shares of a batch's extremes that calibration found best to clip.
+#: The columns of `Ranges.state`. The low end is negated, so that one maximum merges both ends.
+#: SEEN is 1 once the range is set. Weight averaging blends it along with the range, so dividing by it undoes the pull
+#: towards zero from the steps before that.
+#: SKIPPED counts the updates that met an inf or a NaN.
+#: CUT_LOW and CUT_HIGH are the fractions of a batch's extremes that calibration found best to clip.
 NEGATED_LOW, HIGH, SEEN, SKIPPED, CUT_LOW, CUT_HIGH = range(6)
-#: A learned range grows by at most this much in one step, as a logarithm.
+#: The logarithm of each end of a learned range changes by at most this much in one optimizer step.
 LARGEST_MOVE = 0.1
 UNBOUNDED = (-math.inf, math.inf)
 
@@ -33,6 +35,11 @@ class Observed:
 
 
 def _settings(entry: Observed) -> list[float]:
+    """One row of `Ranges.settings`.
+
+    Its 11 columns are the momentum, four flags (min-max, fixed, learned, symmetric), and the two ends each of the
+    integer range, the fused ReLU and the useful range.
+    """
     spec = entry.spec
     fixed = isinstance(spec, Activations) and spec.fixed_range is not None
     symmetric = isinstance(spec, Weights) or spec.symmetric
@@ -41,7 +48,11 @@ def _settings(entry: Observed) -> list[float]:
 
 
 class Ranges:
-    """The ranges of `entries`. Activations come first, so that their index is also their row."""
+    """The range of every observed tensor. Activations come first in `entries`, so their index is also their row.
+
+    A forward pass quantizes with the current ranges and `collect`s its extremes, and `commit` applies those after the
+    optimizer step. So ranges lag by one step, all ranks agree, and recomputing a forward pass changes nothing.
+    """
 
     def __init__(self, entries: Sequence[Observed]) -> None:
         self.sizes = [entry.rows for entry in entries]
@@ -50,7 +61,7 @@ class Ranges:
         settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 11)
         self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
         self.state = torch.zeros(self.starts[-1], 6, dtype=torch.float32)
-        #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf stands for nothing.
+        #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf means no data.
         self.pending = torch.full((self.starts[-1], 3), -math.inf, dtype=torch.float32)
         self.has_collected = False
         for row, entry in enumerate(entries):
@@ -73,7 +84,11 @@ class Ranges:
         return -state[:, NEGATED_LOW] / share, state[:, HIGH] / share, seen
 
     def grids(self) -> tuple[Tensor, Tensor]:
-        """A grid row for each activation, and its scale. A range not yet seen has an infinite scale."""
+        """The activations' grids, as (activations, 7), and their scales, as (activations,).
+
+        A range that has seen no data gets a grid that passes values through, and an infinite scale in the second
+        result.
+        """
         rows = slice(self.activations)
         low, high, seen = self.bounds(rows)
         symmetric, qmin, qmax, *bounds = self.settings[rows, 4:].unbind(1)
@@ -99,13 +114,15 @@ class Ranges:
 
     @torch.no_grad()
     def commit(self, *, widen: bool = False, restart: bool = False, moves: Tensor | None = None) -> None:
-        """Moves the ranges by what all ranks collected: one all-reduce, and no read by the host.
+        """Updates the ranges from what all ranks collected. It takes one all-reduce, and never waits for the device.
 
-        `widen` makes every observer a min-max one, and `restart` drops the old range first. A learned range
-        follows only `moves`, the changes in the logarithms of its two ends.
+        Args:
+            widen: Treats every moving average as a min-max observer, so that its range can only grow.
+            restart: Drops the old ranges first.
+            moves: (rows, 2): the changes in the logarithms of each range's ends. A learned range follows only these.
         """
         if many_ranks():
-            # The state travels too, so ranks that somehow differ are equal again after one step.
+            # The state is reduced too, so ranks that somehow differ are equal again after one step.
             message = torch.cat((self.pending, self.state), dim=1)
             dist.all_reduce(message, op=dist.ReduceOp.MAX)
             pending, state = message.split((3, 6), dim=1)
@@ -124,19 +141,24 @@ class Ranges:
             moves = torch.where(symmetric > 0, moves.sum(1, keepdim=True), moves).nan_to_num(0)
             moved = torch.where(learned > 0, known * moves.clamp(-LARGEST_MOVE, LARGEST_MOVE).exp(), moved)
         moved = torch.where((seen == 0) | restart, batch, moved)
-        # Under per-channel factors, it is the range's end that stands in for a fused ReLU6.
+        # With equalization, the range's end does the clamping of a fused ReLU6, so it must stay within that bound.
         moved = torch.minimum(moved, self.settings[:, 7:9].abs())
         columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0), cut)
         self.state.copy_(torch.cat(columns, dim=1))
         self.discard()
 
     def clip(self, index: int, ends: Tensor, typical: Tensor) -> None:
-        """Narrows a seen range to (-low, high). Observers go on clipping as much off `typical` batches."""
+        """Narrows a range that is already set to `ends`, which is (-low, high).
+
+        `typical` is the (-min, max) of an average batch. From now on, the observer clips the same fraction off each
+        batch's extremes as `ends` clips off those.
+        """
         state = self.state[self.rows(index)]
         state[:, :SEEN] = torch.minimum(state[:, :SEEN], ends)
         state[:, CUT_LOW:] = torch.where(typical > 0, 1 - ends / typical, 0).clamp(0, 1)
 
     def none_seen(self) -> bool:
+        """Whether no range has seen data. Fixed ranges do not count."""
         observed = self.settings[:, 2] == 0
         return not bool(self.state[observed, SEEN].any())
 
@@ -148,5 +170,6 @@ class Ranges:
         return unseen.tolist()
 
     def discard(self) -> None:
+        """Drops what was collected since the last commit."""
         self.pending.fill_(-math.inf)
         self.has_collected = False

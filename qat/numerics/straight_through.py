@@ -1,4 +1,4 @@
-"""Rounded values with the gradient of what they were rounded from."""
+"""The straight-through estimator (Bengio et al. 2013, arXiv:1308.3432): backward treats rounding as the identity."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ class _Substitute(torch.autograd.Function):
 
 
 def straight_through(x: Tensor, values: Tensor) -> Tensor:
+    """Returns `values`, the rounded form of `x`, and passes their gradient to `x` unchanged."""
     if torch.compiler.is_compiling():
         return values + (x - x.detach())
     return _Substitute.apply(x, [values])

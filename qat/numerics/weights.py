@@ -1,4 +1,7 @@
-"""Symmetric quantization of weights and biases. A weight here has its output channels in dimension 0."""
+"""Symmetric fake quantization of weights and biases.
+
+A weight here has its output channels in dimension 0, and a row is one output channel. A peak is an absmax.
+"""
 
 import torch
 from torch import Tensor
@@ -41,12 +44,15 @@ _round = Kernel(_round_rows)
 
 
 def channel_peaks(weight: Tensor) -> Tensor:
-    """The largest magnitude of each output channel, in fp32."""
+    """The absmax of each output channel, in fp32."""
     return _peaks(as_rows(weight))
 
 
 def weight_scale(peaks: Tensor, spec: Weights, blocks: int, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-    """One scale per channel (or per block of channels), raised where the int32 bias would overflow."""
+    """The scale of each output channel, `absmax / highest integer`, raised where the int32 bias would overflow.
+
+    Without `spec.per_channel`, each of the `blocks` equal blocks of rows shares its largest scale.
+    """
     lowest, highest = spec.integer_range
     scale = symmetric_scale(peaks, (highest - lowest) * spec.multiples, MIN_SCALE)
     if bias is not None and input_scale is not None:
@@ -55,11 +61,11 @@ def weight_scale(peaks: Tensor, spec: Weights, blocks: int, bias: Tensor | None,
 
 
 def group_multiples(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
-    """(output channels, groups): how many times its row's scale each group takes."""
+    """Each group's scale as a whole multiple of its row's scale. The shape is (output channels, groups)."""
     assert spec.group_size is not None
     peaks = weight.detach().float().abs().reshape(*weight.shape[:2], -1).amax(2)
     peaks = torch.nn.functional.max_pool1d(peaks, spec.group_size, ceil_mode=True)
-    # The margin keeps a row's own peak from tipping a multiple over by a rounding error.
+    # Without the margin, float error could round an exact multiple up to the next one.
     return (peaks / (scale[:, None] * spec.integer_range[1]) - 1e-3).ceil().clamp(1, spec.multiples)
 
 
@@ -78,12 +84,17 @@ def entry_scales(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
 
 
 def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights, ends: Tensor | None = None) -> Tensor:
-    """`ends` gets the gradient of learned scales (LSQ), by their logarithms."""
+    """Rounds a weight to its grid, with a straight-through gradient. `scale` has shape (output channels,).
+
+    `ends` is (ranges, 2), and receives the gradient of learned scales as in LSQ (Esser et al. 2020, arXiv:1902.08153).
+    Unlike the paper, we learn the scale's logarithm, and do not rescale its gradient by the layer's size.
+    """
     if spec.group_size is not None or spec.observer == "learned" or torch.compiler.is_compiling():
-        steps, exact = entry_scales(weight, scale, spec), weight.detach().float()
-        values = to_integers(exact, steps, *spec.integer_range) * steps
+        scales, exact = entry_scales(weight, scale, spec), weight.detach().float()
+        values = to_integers(exact, scales, *spec.integer_range) * scales
         if spec.observer == "learned":
-            weight = weight * ((values - exact).abs() <= steps * 0.501)  # A clipped weight passes no gradient.
+            unclipped = (values - exact).abs() <= scales * 0.501
+            weight = weight * unclipped  # A clipped weight passes no gradient.
         if ends is not None:
             learned = per_row(ends[:, 1].repeat_interleave(len(weight) // len(ends)), weight)
             weight = weight + (learned * (values - weight.detach())).to(weight.dtype)
@@ -99,7 +110,10 @@ def bias_integers(bias: Tensor, bias_scale: Tensor) -> Tensor:
 
 
 def fake_quantize_bias(bias: Tensor, bias_scale: Tensor) -> Tensor:
-    """The bias on its int32 grid. An infinite scale stands for an input range not yet seen."""
+    """Rounds the bias to int32, with `bias_scale = input scale * weight scale`.
+
+    An infinite scale means that the input's range has seen no data, and leaves the bias as it is.
+    """
     rounded = (bias_integers(bias, bias_scale) * bias_scale).to(bias.dtype)
     return straight_through(bias, torch.where(bias_scale.isinf(), bias.detach(), rounded))
 

@@ -1,1 +1,1 @@
-"""What makes an int8 model more accurate: calibration, distillation and the care of low-bit weights."""
+"""Methods that make a quantized model more accurate: calibration, distillation and aids for low-bit weights."""

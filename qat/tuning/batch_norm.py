@@ -1,4 +1,4 @@
-"""Measures batch-norm statistics anew, on the quantized model as it is now."""
+"""BN re-estimation: measures the batch-norm statistics again, on the quantized model as it is now."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,13 +14,17 @@ from qat.tuning.calibration.calibrate import examples_in, undisturbed
 
 
 def batch_norms(simulation: Simulation) -> dict[str, Any]:
+    """The model's batch norms that keep running statistics, by name."""
     modules = {site.module: simulation.scopes[site.module].module for site in simulation.plan.sites}
     kind = BatchNorm
     return {name: m for name, m in modules.items() if isinstance(m, kind) and m.running_mean is not None}
 
 
 def has_untrained_statistics(simulation: Simulation) -> bool:
-    """In eval mode, such a model computes nothing like what it is about to train."""
+    """Whether most batch norms still have their initial variance of 1.
+
+    In eval mode, such a model computes something very different from what it computes in training.
+    """
     untouched = [bool((module.running_var == 1).all()) for module in batch_norms(simulation).values()]
     return 2 * sum(untouched) > len(untouched)
 
@@ -28,12 +32,14 @@ def has_untrained_statistics(simulation: Simulation) -> bool:
 def reestimate_on(
     simulation: Simulation, modules: list[Any], examples: Iterable[Example], call: Callable[..., Any]
 ) -> None:
+    """Re-estimates the statistics of `modules` by running `call` on the examples."""
     momenta = [module.momentum for module in modules]
     counts = [module.num_batches_tracked.clone() for module in modules]
     with undisturbed(simulation), simulation.switched(observe=False, freeze_bn=False):
         try:
             for done, example in enumerate(examples):
                 for module in modules:
+                    # This momentum makes the running average a plain mean over the batches.
                     module.training, module.momentum = True, 1 / (done + 1)
                 example(call)
         finally:
@@ -48,9 +54,22 @@ def reestimate_on(
 
 
 def reestimate_batch_norm(model: Model, batches: Iterable[Any]) -> Model:
-    """Sets every BN's statistics to their means over `batches`, on all ranks. Call it before BN is frozen.
+    """Sets every batch norm's statistics to their means over `batches`, across all ranks.
 
-    With few bits, weights flip between neighbouring values, and a running average lags behind the last flips.
+    This is BN re-estimation (Nagel et al. 2022, arXiv:2203.11086). With few bits, weights flip between neighbouring
+    levels, and a running average lags behind the last flips. Call it just before BN is frozen.
+
+    Args:
+        model: A prepared model. It is changed in place, and returned.
+        batches: The model's inputs without labels. Each is a tensor, a tuple of arguments or a dict of keywords.
+
+    Example:
+        >>> import qat, torch
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8))
+        >>> batches = [torch.randn(4, 3, 8, 8) for _ in range(4)]
+        >>> model = qat.prepare(model, example_inputs=batches[0])
+        >>> model = qat.reestimate_batch_norm(model, batches)
+        >>> model = qat.set_phase(model, freeze_bn=True)
     """
     simulation, network = simulation_of(model), unwrapped(model)
     examples = examples_in(batches, network, "reestimate_batch_norm")

@@ -1,4 +1,4 @@
-"""Distillation from the float model."""
+"""Knowledge distillation from the float model into the quantized one."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ from qat.support.pytree import tensors_in
 
 
 def looks_untrained(model: nn.Module) -> bool:
-    """Training moves a norm's gains off 1, and some weights past the bound that torch draws them within."""
+    """Whether the weights look freshly initialized.
+
+    Training moves a norm layer's gains away from 1, and some weights past the bound of torch's default initialization.
+    """
     weights = [w for module in model.modules() if isinstance(w := getattr(module, "weight", None), nn.Parameter)]
     if gains := [weight for weight in weights if weight.dim() == 1]:
         return all(bool((gain == 1).all()) for gain in gains)
@@ -23,7 +26,21 @@ def looks_untrained(model: nn.Module) -> bool:
 
 
 class Teacher:
-    """A frozen float copy of a prepared model, as that is now."""
+    """A frozen float copy of a prepared model, for distillation (Hinton et al. 2015, arXiv:1503.02531).
+
+    The paper matches softened class probabilities. Our loss is the squared error of the outputs over the variance of
+    the teacher's, which needs no temperature and also suits embeddings and regression.
+
+    Args:
+        model: A prepared model that is already trained. The copy has the weights that it has now.
+
+    Example:
+        >>> import qat, torch
+        >>> x = torch.randn(4, 8)
+        >>> model = qat.prepare(torch.nn.Linear(8, 2), example_inputs=(x,))
+        >>> teacher = qat.Teacher(model)
+        >>> teacher.loss(model(x), x).backward()
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model = device_replica(unwrapped(model))
@@ -32,24 +49,33 @@ class Teacher:
 
     @torch.no_grad()
     def predict(self, example: Example, module: str = "", method: str = "forward") -> Any:
+        """The teacher's output for the example. `module` and `method` choose a part of it to call."""
         part = self.model.get_submodule(module)
         return example.placed_like(self.model)(part if method == "forward" else getattr(part, method))
 
     def loss(self, output: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        """How far the model's `output` for these arguments is from the teacher's."""
+        """The distillation loss, a scalar to add to the task's loss. See the class for an example.
+
+        Args:
+            output: What the quantized model returned.
+            *args: The positional arguments that it was called with.
+            **kwargs: The keyword arguments that it was called with.
+        """
         return distance(output, self.predict(Example(args, kwargs)))
 
 
 def distance(output: Any, target: Any) -> Tensor:
-    """The squared error over the target's variance. That suits logits, embeddings and regressions alike."""
+    """`sum((output - target)²) / sum((target - mean(target))²)`, averaged over the output tensors."""
     # Outputs that exist in training only, such as an auxiliary head's, come last.
     pairs = zip(tensors_in(output), tensors_in(target), strict=False)
     errors = []
     for got, expected in pairs:
         if got.requires_grad and got.shape == expected.shape and got.dim():
             # Masked logits would swamp the variance.
-            kept = expected.isfinite() & ~((expected <= MASK_LEVEL) & ((got - expected).abs() < 1e-2 * expected.abs()))
+            masked = (expected <= MASK_LEVEL) & ((got - expected).abs() < 1e-2 * expected.abs())
+            kept = expected.isfinite() & ~masked
             expected = torch.where(kept, expected.float(), 0)
+            # A single value has no variance, so it is not centred.
             centre = expected.sum() / kept.sum().clamp(min=1) * (expected.numel() > 1)
             spread = torch.where(kept, expected - centre, 0).square().sum()
             errors.append(torch.where(kept, got.float() - expected, 0).square().sum() / spread.clamp(min=1e-12))

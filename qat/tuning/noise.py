@@ -13,12 +13,17 @@ EXACT_DB = 120.0
 
 
 class Noise:
+    """Accumulates the squared error of tensors against their references, and the references' own power."""
+
     def __init__(self) -> None:
         self.signal = self.noise = 0.0
         self.values = self.clipped = 0
 
-    def add(self, got: Any, expected: Any, step: Tensor | None = None) -> None:
-        """A value that is off by more than half a `step` was clipped."""
+    def add(self, got: Any, expected: Any, scale: Tensor | None = None) -> None:
+        """Adds the tensors of `got` and `expected`.
+
+        With a `scale`, a value off by over half of it counts as clipped.
+        """
         for a, b in zip(tensors_in(got), tensors_in(expected), strict=False):
             if a.shape == b.shape and b.is_floating_point():
                 finite = b.isfinite()
@@ -26,10 +31,11 @@ class Noise:
                 self.signal += float(torch.linalg.vector_norm(torch.where(finite, b.float(), 0))) ** 2
                 self.noise += float(torch.linalg.vector_norm(error, dtype=torch.double)) ** 2
                 self.values += b.numel()
-                self.clipped += 0 if step is None else int((error.abs() > 0.501 * step).sum())
+                self.clipped += 0 if scale is None else int((error.abs() > 0.501 * scale).sum())
 
     @property
     def relative(self) -> float:
+        """The L2 norm of the error over that of the reference."""
         return math.sqrt(self.noise / max(self.signal, 1e-30))
 
     @property

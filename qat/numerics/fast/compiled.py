@@ -1,4 +1,4 @@
-"""Builds a kernel with Inductor once a tensor is large enough to repay the wait."""
+"""Compiles small kernels with Inductor, once enough data has passed to repay the compile time."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,7 +11,8 @@ from qat.support.errors import first_line
 
 #: In training, the first tensor of this many elements starts the compiler.
 WORTH_COMPILING = 1 << 19
-#: Otherwise it starts after this many in all, when going without has cost about as long as compiling takes.
+#: In evaluation, or with smaller tensors, a kernel is compiled after about 2 billion elements, when compiling starts to
+#: pay.
 WORTH_COMPILING_IN_ALL = 1 << 31
 #: From this size on, an already compiled kernel beats the separate ops.
 WORTH_CALLING = 1 << 11
@@ -56,7 +57,10 @@ class _Build:
 
 
 class Kernel:
-    """A function of tensors that take no gradient. The first decides whether it runs compiled."""
+    """A function of tensors that runs compiled when that pays, and eagerly otherwise, with the same results.
+
+    The arguments take no gradient, and the size of the first one decides. Set `reads_bytes` if one is uint8 or int8.
+    """
 
     compiler_works = True
     #: Whether the latest forward pass was a training step, of which many more will follow.
@@ -120,9 +124,13 @@ def in_memory_order(x: Tensor) -> Tensor | None:
 
 
 def flat(dense: Tensor) -> Tensor:
+    """A detached 1-d view of a tensor that has no gaps in memory, in memory order."""
     return dense.detach().as_strided((dense.numel(),), (1,)).detach()
 
 
 def shaped(values: Tensor, like: Tensor) -> Tensor:
-    """Values in the memory order of `like`. Detached, it is no view to autograd, so it may be changed in place."""
+    """The inverse of `flat`: gives `values` the shape and the strides of `like`.
+
+    The result is detached, so autograd does not treat it as a view, and it may be changed in place.
+    """
     return values.as_strided(like.shape, like.stride()).detach()

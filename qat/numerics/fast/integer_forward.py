@@ -26,8 +26,8 @@ def _encode(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
     return (integers - grid[LOWEST]).to(torch.uint8), (x / grid[SCALE] - integers).abs().amax()
 
 
-def _decode(codes: Tensor, step_and_zero: Tensor) -> Tensor:
-    return (codes.float() - step_and_zero[1]) * step_and_zero[0]
+def _decode(codes: Tensor, scale_and_zero: Tensor) -> Tensor:
+    return (codes.float() - scale_and_zero[1]) * scale_and_zero[0]
 
 
 def _encode_rows(rows: Tensor, scale: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,27 +44,31 @@ _encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows, reads_
 
 
 def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
-    """A narrow layer waits for memory and not for arithmetic, so converting its input would only add to that."""
+    """Whether the int8 kernels apply to this layer, and would be faster than float.
+
+    A narrow layer is limited by memory bandwidth, so converting its input would only slow it down.
+    """
     if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
         return False
     outputs, inputs = weight.shape[:2]
     # Without VNNI, int8 only doubles the speed of a product.
     enough = onednn.WORTH_A_KERNEL * (1 if onednn.has_vnni() else 16)
-    return weight.numel() >= 64 * outputs >= 2048 and x.numel() // inputs * weight.numel() >= enough
+    is_wide = weight.numel() >= 64 * outputs >= 2048
+    return is_wide and x.numel() // inputs * weight.numel() >= enough
 
 
 def encode(x: Tensor, grid: Tensor) -> Codes | None:
-    """None if `x` is not on the grid, as after dropout, or holds a NaN."""
-    step, lowest, highest = grid[: HIGHEST + 1].tolist()
+    """The uint8 form of an already fake-quantized `x`. None if it is off the grid, as after dropout, or holds a NaN."""
+    scale, lowest, highest = grid[: HIGHEST + 1].tolist()
     if highest - lowest > 255:
         return None
     x = x if in_memory_order(x) is not None else x.contiguous()
     values, distance = _encoded(flat(x), grid[: HIGHEST + 1].detach())
-    return Codes(shaped(values, x), step, round(-lowest)) if distance < 1e-3 else None
+    return Codes(shaped(values, x), scale, round(-lowest)) if distance < 1e-3 else None
 
 
 def _patches(codes: Codes, kernel: torch.Size, geometry: Any) -> Tensor:
-    """(batch, height, width, taps x channels), which turns a convolution into a product."""
+    """im2col: the input as (batch, height, width, taps x channels), which turns a convolution into a product."""
     stride, padding, dilation = geometry
     image = codes.values.permute(0, 2, 3, 1)
     if any(padding):
@@ -87,7 +91,7 @@ def _multiply(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bia
 
 
 class _Handle(torch.autograd.Function):
-    """Zeros that take no memory and pass their gradient to `x`: with these, backward is differentiable too."""
+    """Zeros that take no memory and pass their gradient to `x`. They make second derivatives work without `x`."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
@@ -99,6 +103,8 @@ class _Handle(torch.autograd.Function):
 
 
 class _IntegerLayer(torch.autograd.Function):
+    """Runs forward in int8. Backward dequantizes the saved integers and runs in float."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Any, geometry: Geometry) -> Tensor:
         codes, integers, totals, scale = operands
@@ -133,7 +139,7 @@ class _IntegerLayer(torch.autograd.Function):
 def integer_layer(
     x: Tensor, codes: Codes, weight: Tensor, scale: Tensor, limits: tuple[int, int], bias: Any, geometry: Geometry
 ) -> Tensor:
-    """The layer on `x`, which `codes` hold, and on `weight` rounded to its grid."""
+    """The layer's float output, from `codes` (the uint8 form of `x`) and from `weight` rounded with `scale`."""
     dense = weight if in_memory_order(weight) is not None else weight.contiguous()
     rows, totals = _encoded_rows(as_rows(dense), scale, scale.new_tensor(limits))
     operands = codes, shaped(rows, dense), totals, scale

@@ -1,4 +1,4 @@
-"""Where gradients pass: a large mask is kept for the backward pass in one bit per value."""
+"""The mask of where gradients pass through fake quantization. A large one is saved as one bit per value."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _by_bits, _by_bytes = Kernel(_apply_bits, reads_bytes=True), Kernel(_apply_bytes
 
 
 def compact(mask: Tensor) -> Tensor:
-    """`mask` is flat bytes of 0 and 1. Each eighth of it goes into one bit of every byte."""
+    """Packs a large flat uint8 mask of 0 and 1 into an eighth of its size. Bit k of the bytes holds the k-th eighth."""
     if len(mask) < _WORTH_PACKING or len(mask) % 64:
         return mask
     eighths = mask.view(torch.int64).view(8, -1)  # Eight bytes at a time, and no carry crosses from one to the next.
@@ -32,7 +32,7 @@ def compact(mask: Tensor) -> Tensor:
 
 
 def masked(gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
-    """`mask` is compact, and in the order that these strides give."""
+    """The gradient, zeroed where the mask is. `mask` comes from `compact`, and `strides` give its memory order."""
     ordinary = gradient.stride() == strides and not torch.is_grad_enabled()
     values = flat(gradient) if ordinary else torch.ones(gradient.numel(), dtype=torch.uint8, device=mask.device)
     if len(mask) == len(values):

@@ -1,4 +1,7 @@
-"""The one seam to torch's private CPU kernels. They are tried once, and used only if they give the right result."""
+"""The only module that calls torch's private oneDNN and int8 CPU kernels.
+
+They are tried once, and used only if they give the right result.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -16,10 +19,10 @@ _UNQUANTIZED: tuple[object, ...] = (1.0, 0, torch.float32, "none", [], "")
 
 
 class Codes(NamedTuple):
-    """An activation as `(values - zero) * step`."""
+    """A quantized activation: uint8 values, a scale and a zero point. It stands for `(values - zero) * scale`."""
 
     values: Tensor
-    step: float
+    scale: float
     zero: int
 
 
@@ -29,7 +32,7 @@ def has_vnni() -> bool:
 
 
 def exact_peak() -> int:
-    """The largest weight that integer products take. Without VNNI they sum pairs in 16 bits."""
+    """The largest weight magnitude that cannot overflow. Without VNNI, pairs of products are summed in 16 bits."""
     return 128 if has_vnni() else 64
 
 
@@ -42,7 +45,10 @@ def applies(x: Tensor) -> bool:
 
 @functools.cache
 def beats_mkl() -> bool:
-    """torch's own float product uses AVX-512 on Intel's CPUs only, and so runs at half speed on AMD's."""
+    """Whether oneDNN's float product is faster than torch's default, MKL.
+
+    MKL uses AVX-512 on Intel's CPUs only, and so runs at half speed on AMD's.
+    """
     return has_vnni() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
@@ -77,13 +83,19 @@ def _int_mm_takes_uint8() -> bool:
 
 
 def integer_product(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    """A linear layer in fp32, for a matrix of codes and int8 rows that sum to `totals`."""
+    """An int8 linear layer with an fp32 result.
+
+    `codes` is (rows, inputs) and `integers` is (outputs, inputs). `totals` holds the sum of each row of `integers`,
+    which corrects for the input's zero point.
+    """
     # `_int_mm` needs no packing, but it is a plain loop without VNNI.
     if not (has_vnni() and _int_mm_takes_uint8()):
-        packed, zeros = torch.ops.onednn.qlinear_prepack(integers, list(codes.values.shape)), totals.long() * 0
+        packed = torch.ops.onednn.qlinear_prepack(integers, list(codes.values.shape))
+        zeros = totals.long() * 0
         return torch.ops.onednn.qlinear_pointwise(*codes, packed, scale, zeros, bias, *_UNQUANTIZED)
-    sums, bias = torch._int_mm(codes.values, integers.t()), torch.zeros_like(scale) if bias is None else bias.detach()
-    return _rescaled(sums, totals.int() * codes.zero, scale * codes.step, bias)
+    sums = torch._int_mm(codes.values, integers.t())
+    bias = torch.zeros_like(scale) if bias is None else bias.detach()
+    return _rescaled(sums, totals.int() * codes.zero, scale * codes.scale, bias)
 
 
 def integer_convolution(
@@ -92,13 +104,13 @@ def integer_convolution(
     """A 2-d convolution in fp32. `geometry` is stride, padding and dilation."""
     ops, zeros = torch.ops.onednn, torch.zeros(len(scale), dtype=torch.long)
     # The packing is the same for any scales, and reading each channel's would take as long as a small layer.
-    packed = ops.qconv_prepack(integers, scale[:1], codes.step, codes.zero, *geometry, 1, list(codes.values.shape))
+    packed = ops.qconv_prepack(integers, scale[:1], codes.scale, codes.zero, *geometry, 1, list(codes.values.shape))
     return ops.qconv_pointwise(*codes, packed, scale, zeros, bias, *geometry, 1, *_UNQUANTIZED)
 
 
 @functools.cache
 def kernels_work() -> bool:
-    """The largest operands would show an overflow."""
+    """Whether the kernels exist and are exact. The test uses the largest operands, which would show an overflow."""
     if not torch.cpu.get_capabilities().get("avx2"):
         return False
     peak, ones = exact_peak() - 1, torch.ones(32, dtype=torch.float32)

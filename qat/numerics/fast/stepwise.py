@@ -1,4 +1,4 @@
-"""A linear layer that is applied step by step, with one weight gradient for all the steps."""
+"""A linear layer that runs once per time step, and computes one weight gradient for all the time steps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,11 @@ def _is_fast(x: Tensor, weight: Tensor) -> bool:
 
 
 class _Offsets(torch.autograd.Function):
-    """Gives each row its bias. The gradient of those rows is the outputs', which is all that the weight's needs."""
+    """Expands the bias to one row for each output row of all time steps.
+
+    Each time step adds its rows to its output, so backward receives the gradients of all the outputs at once. With the
+    saved inputs, the weight's gradient is then a single product.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor, inputs: list[Tensor], rows: int) -> Tensor:
@@ -46,7 +50,10 @@ class _FastStep(torch.autograd.Function):
 
 
 class StepwiseLinear:
-    """Autograd would build and add a whole weight gradient at every step, which costs more than the step."""
+    """A linear layer to call once per time step, in order. `rows_per_step` holds each time step's batch size.
+
+    Plain autograd would build and add a whole weight gradient for each time step, which costs more than the rest of it.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, rows_per_step: Sequence[int]) -> None:
         self.weight, self.bias = weight, bias

@@ -1,8 +1,9 @@
-"""Takes out the shift that quantization gives each layer's output channels.
+"""Bias correction (Nagel et al. 2019, arXiv:1906.04721): removes the mean error of each layer's output channels.
 
-A layer can be corrected for its own weights, or for all that came before it too. The second mends early layers, whose
-activations round coarsely. In late ones it would offset mere noise, and mute their few large values. So calibration
-tries the second up to several depths, with the first from there on.
+The error is measured on data, as in the paper's empirical variant. A layer can be corrected for its own weight's
+rounding alone, or for all the error up to it. The second helps early layers, whose activations round coarsely. In late
+layers it would fit noise, and suppress their few large values. So, unlike the paper, we try the second up to several
+depths, with the first from there on, and keep what gives the least error in the model's outputs.
 """
 
 import copy
@@ -21,14 +22,17 @@ from qat.engine.simulation.simulation import Simulation
 from qat.support.distributed import over_ranks
 from qat.tuning.calibration.measuring import by_channel
 
-#: A mean error over few values is mostly chance, so it counts by n / (n + this).
+#: A mean error over few values is mostly chance, so a mean over n values is shrunk by n / (n + this).
 _DOUBT = 32
-#: As shares of the layers.
+#: The depths to try, as fractions of the number of layers.
 _DEPTHS = (0, 0.125, 0.33, 1)
 
 
 def _mean_response(call: LayerCall, weight: Tensor) -> Tensor:
-    """The mean of each output channel with this weight and no bias. A layer is linear, so one input will do."""
+    """The mean of each output channel with this weight and no bias.
+
+    The layer is linear, so it runs on the mean input.
+    """
     if call.is_product:
         return weight.float() @ call.input.reshape(-1, weight.shape[1]).mean(0, dtype=torch.float32)
     other = copy.copy(call)
@@ -41,7 +45,10 @@ def _mean_response(call: LayerCall, weight: Tensor) -> Tensor:
 
 
 class BiasCorrection:
-    """Each batch runs twice: through `weigh` and `remember` in float, and then through `correct` quantized."""
+    """Accumulates each layer's mean error: that of its `own` weight, and all the error `so_far`.
+
+    Each batch runs twice: in float through `weigh` and `remember`, and then quantized through `correct`.
+    """
 
     def __init__(self, simulation: Simulation, batches: int) -> None:
         self.quantizing, self.batches = Quantizing(simulation), batches
@@ -51,6 +58,7 @@ class BiasCorrection:
         self.float_sums: dict[int, deque[tuple[Tensor, torch.Size]]] = {}
 
     def weigh(self, site: Site, call: LayerCall) -> None:
+        """Adds the error that rounding the layer's own weight causes on this float input."""
         if site.layer is None or site.id not in self.own or not call.input.numel():
             return
         operands = self.quantizing.operands(site, call.weight)
@@ -59,6 +67,7 @@ class BiasCorrection:
             self.own[site.id] += call.input.numel() * torch.cat((error, error.new_ones(1)))
 
     def remember(self, site: Site, output: Tensor, axis: int) -> Tensor:
+        """Keeps the channel sums of the float output, for `correct` to compare with."""
         if site.id in self.so_far:
             sums = by_channel(output, axis).sum((0, 2), dtype=torch.float32)
             self.float_sums.setdefault(site.id, deque()).append((sums, output.shape))
@@ -78,7 +87,7 @@ class BiasCorrection:
         return output.add_(error.view(-1, *[1] * (-1 - axis)) / count)
 
     def candidates(self) -> Iterator[dict[int, Tensor]]:
-        """Corrections by site, the same on all ranks."""
+        """For each depth, the corrections by site id. They are the same on all ranks."""
         over_ranks([*self.own.values(), *self.so_far.values()])
         sites = list(self.own)
         for depth in sorted({round(share * len(sites)) for share in _DEPTHS}):

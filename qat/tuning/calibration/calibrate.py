@@ -1,4 +1,4 @@
-"""Calibration: ranges, per-channel factors and bias corrections from a sample of the data."""
+"""Calibration: finds ranges, equalization factors, GPTQ nudges and bias corrections from a sample of the data."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
@@ -86,12 +86,14 @@ def undisturbed(simulation: Simulation) -> Iterator[None]:
 
 
 def _thinned(rows: Tensor) -> Tensor:
-    """Every n-th value of each channel. A prime n does not fall in step with the rows of an image."""
-    step = next((n for n in _PRIMES if rows.numel() <= n * _HISTOGRAM_VALUES), _PRIMES[-1])
-    return rows[::step] if len(rows) > rows.shape[2] else rows[..., ::step]
+    """Every n-th value of each channel. n is prime, so that it does not keep hitting the same columns of an image."""
+    stride = next((n for n in _PRIMES if rows.numel() <= n * _HISTOGRAM_VALUES), _PRIMES[-1])
+    return rows[::stride] if len(rows) > rows.shape[2] else rows[..., ::stride]
 
 
 class _Calibration:
+    """The passes of one calibration. `calibrate_on` runs them in order."""
+
     def __init__(self, simulation: Simulation, call: Callable[..., Any]) -> None:
         self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
         self.sample, self.covariances = Sample(), InputCovariances(simulation)
@@ -101,7 +103,7 @@ class _Calibration:
     ) -> Any:
         """One forward pass. `shown` are the functions that `Measuring` takes."""
         simulation = self.simulation
-        # Observing also runs a recurrent layer one time step after another, which is what shows its inside.
+        # Observing also unrolls recurrent layers over their time steps, which exposes the values inside them.
         with (
             simulation.switched(observe=True, fake_quant=quantized),
             simulation.handled_by(lambda: Measuring(Quantizing(simulation, observing, corrections), **shown)),
@@ -109,22 +111,24 @@ class _Calibration:
             return example.placed_like(simulation.root)(self.call)
 
     def find_extremes(self, examples: Iterable[Example]) -> dict[int, Tensor]:
-        """The one pass over all the data. Returns the factors, by group."""
+        """Sets min-max ranges, in the only pass over all the data. Returns the equalization factors, by group."""
         adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
         adjustments.set({}, {}, {})
         for example in examples:
             self.sample.add(example)
             self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
-        adjustments.set(factors := statistics.factors(), {}, {})
+        factors = statistics.factors()
+        adjustments.set(factors, {}, {})
         for quantizer, each in adjustments.factors.items():
             self.ranges.pending[quantizer, :SEEN] = statistics.ends(quantizer, each.values)
-        self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf  # `clip` sees them under the factors.
+        # The weights were observed without the factors, so `clip_weights` observes them again.
+        self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf
         self.simulation.range_updates.commit(restart=True)
         self.weights = statistics.weights
         return factors
 
     def clip_weights(self) -> None:
-        """Starts the weights that have an observer from their present values: learned ones, at the least error."""
+        """Restarts the weights' observers from the present weights. Learned ranges start at the least squared error."""
         simulation, quantizing = self.simulation, Quantizing(self.simulation)
         self.ranges.state[self.ranges.activations :] = 0
         for example in self.sample.examples[:1] if simulation.index.weight_entries else ():
@@ -142,7 +146,7 @@ class _Calibration:
                 self.ranges.clip(entry, ends, ends)
 
     def clip_activations(self) -> None:
-        """The same pass gathers the covariances."""
+        """Narrows the activation ranges from histograms. The same pass gathers the input covariances for GPTQ."""
         simulation, ranges = self.simulation, self.ranges
         lows, highs, seen = (column.tolist() for column in ranges.bounds(slice(ranges.activations)))
         spans = {
@@ -160,7 +164,8 @@ class _Calibration:
         def count(quantizer: int, x: Tensor) -> None:
             if quantizer in spans:
                 factors = simulation.adjustments.factors.get(quantizer)
-                rows, grid = by_channel(x, factors.axis) if factors else x.reshape(-1, 1, 1), grids[quantizer]
+                rows = by_channel(x, factors.axis) if factors else x.reshape(-1, 1, 1)
+                grid = grids[quantizer]
                 scales = factors.values[:, None] if factors else None
                 outermost = torch.stack((rows.amin((0, 2)), rows.amax((0, 2))))[..., None].float()
                 if (ends := extremes(as_observed(outermost, grid, scales))).isfinite().all():
@@ -182,6 +187,7 @@ class _Calibration:
                 ranges.clip(index, ends.to(grids.device), typical[index][:2] / typical[index][2])
 
     def find_corrections(self) -> dict[int, Tensor]:
+        """Measures the candidate bias corrections, and returns the one with the least error in the model's outputs."""
         adjustments, examples = self.simulation.adjustments, self.sample.examples
         if not adjustments.correctable:
             return {}
@@ -204,7 +210,7 @@ class _Calibration:
 
 
 def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Callable[..., Any]) -> None:
-    """If it fails, the ranges and the adjustments are what they were."""
+    """Calibrates by running `call` on the examples. If it fails, the ranges and the adjustments are restored."""
     ranges, adjustments = simulation.ranges, simulation.adjustments
     if ranges.state.is_mps:
         raise ConfigError("Calibration sums in float64, which MPS lacks. Move the model to the CPU for it.")
@@ -216,7 +222,8 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
             factors = calibration.find_extremes(examples)
             calibration.clip_weights()
             calibration.clip_activations()
-            adjustments.set(factors, nudges := calibration.covariances.nudges(), {})
+            nudges = calibration.covariances.nudges()
+            adjustments.set(factors, nudges, {})
             adjustments.set(factors, nudges, calibration.find_corrections())
     except BaseException:
         ranges.state.copy_(before[0])
@@ -228,9 +235,25 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
 
 
 def calibrate(model: Model, batches: Iterable[Any]) -> Model:
-    """Fits the ranges, equalizes channels and corrects biases, over all ranks. A batch holds the model's arguments.
+    """Fits a prepared model's quantization to sample data, without training.
 
-    `batches` is read once. The weights, the BN statistics and the float function stay as they are.
+    It equalizes channels (as in SmoothQuant), clips the ranges, rounds small layers with GPTQ and corrects biases, each
+    where the qconfig allows it. The results apply only while fake quantization is on: the weights, the BN statistics
+    and the float function stay as they are.
+
+    It runs in eval mode, so it needs trained weights and BN statistics. Call it on every rank, as the statistics cover
+    all of them.
+
+    Args:
+        model: A prepared model. It is changed in place, and returned.
+        batches: The model's inputs without labels. Each is a tensor, a tuple of arguments or a dict of keywords. They
+            are read once, and a few hundred varied samples are enough.
+
+    Example:
+        >>> import qat, torch
+        >>> data = [(torch.randn(32, 8), torch.randn(32, 2)) for _ in range(8)]
+        >>> model = qat.prepare(torch.nn.Linear(8, 2), example_inputs=data[0][0])
+        >>> model = qat.calibrate(model, ((x,) for x, y in data))
     """
     network = unwrapped(model)
     calibrate_on(simulation_of(model), examples_in(batches, network, "calibrate"), network)

@@ -18,6 +18,8 @@ _ENOUGH_VALUES = 128
 
 
 class ChannelStatistics:
+    """The per-channel extremes and moments of each activation that can be equalized."""
+
     def __init__(self, simulation: Simulation) -> None:
         self.plan, self.grids = simulation.plan, simulation.ranges.grids()[0]
         self.layouts = {i: q.factors for i, q in enumerate(self.plan.quantizers) if q.factors}
@@ -42,7 +44,7 @@ class ChannelStatistics:
         self.weights[site.id] = weight
 
     def factors(self) -> dict[int, Tensor]:
-        """By group, for those that gain from them. All ranks get the same."""
+        """The factors of each group of quantizers that gains from them. All ranks get the same."""
         over_ranks(self.extremes.values(), dist.ReduceOp.MAX)
         over_ranks(self.moments.values())
         readers: dict[int, list[Reader]] = {}
@@ -53,12 +55,13 @@ class ChannelStatistics:
                 readers.setdefault(site.inputs[0].quantizer, []).append(reader)
         members: dict[int, list[Channels]] = {}
         for index, (group, _) in self.layouts.items():
-            (negated_low, high), (count, first, second) = self.extremes[index], self.moments[index]
+            negated_low, high = self.extremes[index]
+            count, first, second = self.moments[index]
             if count[0] >= _ENOUGH_VALUES:
                 variance = (second / count - (first / count) ** 2).clamp(min=0).float()
-                steps = self.plan.quantizers[index].spec.steps
+                intervals = self.plan.quantizers[index].spec.steps
                 members.setdefault(group, []).append(
-                    Channels(-negated_low, high, variance, steps, readers.get(index, ()))
+                    Channels(-negated_low, high, variance, intervals, readers.get(index, ()))
                 )
         chosen = [self.grids.new_ones(size) for size in self.plan.factor_groups]
         for group, activations in members.items():
@@ -68,7 +71,7 @@ class ChannelStatistics:
         return {group: factors for group, factors in enumerate(chosen) if factors.min() < 1}
 
     def ends(self, quantizer: int, factors: Tensor) -> Tensor:
-        """The quantizer's (-min, max) under those factors. If no data reached it, -inf stands for nothing."""
+        """The quantizer's (-min, max) after dividing by these factors, or -inf if no data reached it."""
         return torch.where(
             self.moments[quantizer][0, 0] > 0, (self.extremes[quantizer] / factors).amax(dim=1), -math.inf
         )

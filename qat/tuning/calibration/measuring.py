@@ -13,7 +13,7 @@ from qat.engine.simulation.quantizing import Quantizing, matrices_of
 
 
 def by_channel(x: Tensor, axis: int) -> Tensor:
-    """(before, channels, after), as a view in either memory format."""
+    """`x` as (before, channels, after), where `axis` has the channels. It is a view in either memory format."""
     last = x.movedim(axis, -1)
     if last.is_contiguous():
         return last.view(-1, x.shape[axis], 1)
@@ -21,14 +21,14 @@ def by_channel(x: Tensor, axis: int) -> Tensor:
 
 
 class Measuring(Wrapper):
-    """Shows what passes through the model to the functions that it is given.
+    """A handler that passes the tensors of a forward pass to the given functions, for them to measure.
 
     Args:
-        inner: The handler that does the work.
+        inner: The handler that does the computing.
         activation: Gets each quantizer's index and input.
-        weight: Gets each layer's site and weight, those of recurrent layers too.
+        weight: Gets each layer's site and weight, including the matrices of recurrent layers.
         call: Gets each layer's site and call.
-        output: Gets each layer's site, output and channel axis, and returns the output to go on with.
+        output: Gets each layer's site, output and channel axis, and returns the output to continue with.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Measuring(Wrapper):
             self.on_weight(site, call.weight)
         if self.on_call is not None:
             self.on_call(site, call)
-        # Unfolded, a layer's output means the same in a float pass and in a quantized one.
+        # BN is never folded here, so that a layer's float and quantized outputs can be compared.
         output = self.inner.layer(site, call, may_fold=False).value
         if self.on_output is not None and output.numel():
             output = self.on_output(site, output, call.output_channel_axis)

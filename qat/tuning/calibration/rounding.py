@@ -1,4 +1,4 @@
-"""Gathers the covariance of each small layer's inputs, and tunes the rounding of its weight to that."""
+"""Gathers the covariance of each small layer's inputs, and runs GPTQ (`numerics.fitting.rounding`) with it."""
 
 import torch
 import torch.nn.functional as F
@@ -19,29 +19,33 @@ _VECTORS_PER_INPUT = 4
 
 
 def _some(x: Tensor, axes: int, most: int) -> Tensor:
-    """Up to `most` of the entries that the first axes count, each as a row."""
+    """A repeatable sample of up to `most` rows, where the first `axes` dimensions of `x` index the rows."""
     count, generator = x.shape[:axes].numel(), torch.Generator().manual_seed(0)
     chosen = torch.arange(count) if count <= most else torch.randint(count, (most,), generator=generator)
     return x[torch.unravel_index(chosen.to(x.device), x.shape[:axes])].flatten(1)
 
 
 def _patches(call: LayerCall, most: int) -> Tensor:
-    """What a convolution's kernel covers at some of the positions, whatever its stride."""
-    x, gaps = call.input if call.input.dim() == 4 else call.input[None], call.pair("dilation", 1)
+    """Up to `most` of the input patches that a convolution's kernel covers, as rows. The stride is ignored."""
+    x = call.input if call.input.dim() == 4 else call.input[None]
+    gaps = call.pair("dilation", 1)
     spans = [(size - 1) * gap + 1 for size, gap in zip(call.weight.shape[2:], gaps, strict=True)]
-    # Only in a small image does the padding take up much of the kernel.
-    padding = [span // 2 * (size < 8 * span) for size, span in zip(x.shape[2:], spans, strict=True)]
+    # Padding matters only in a small image, where many patches include some of it.
+    padding = [span // 2 if size < 8 * span else 0 for size, span in zip(x.shape[2:], spans, strict=True)]
     x = F.pad(x, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else x
     windows = x.unfold(2, spans[0], 1).unfold(3, spans[1], 1)[..., :: gaps[0], :: gaps[1]]
     return _some(windows.movedim(1, 3), 3, most)
 
 
 class InputCovariances:
+    """Accumulates the input covariance of each layer that can get a nudge."""
+
     def __init__(self, simulation: Simulation) -> None:
         self.simulation, zeros = simulation, simulation.ranges.state.new_zeros
+        #: By site id, as (groups, inputs + 1, inputs + 1): the sums of products of the inputs. A constant 1 is the last
+        #: input, so the last column also holds their sums and their count.
         self.sums: dict[int, Tensor] = {}
         self.weights: dict[int, Tensor] = {}
-        #: By site and group: the sums of products of the inputs, with a constant 1 as the last input.
         for id in simulation.adjustments.nudgeable:
             layer = simulation.index.active[id].layer
             assert layer is not None
@@ -63,6 +67,7 @@ class InputCovariances:
             self.sums[site.id] += products
 
     def nudges(self) -> dict[int, Tensor]:
+        """The flattened nudges by site id, for the layers that saw enough data. All ranks get the same."""
         over_ranks(self.sums.values())
         quantizing, found = Quantizing(self.simulation), {}
         for id, sums in self.sums.items():
@@ -72,12 +77,13 @@ class InputCovariances:
             if id in self.weights and count >= _VECTORS_PER_INPUT * sums.shape[1]:
                 weight, _, scale, *_ = quantizing.operands(site, self.weights[id].float())
                 assert scale is not None
-                steps, mean = entry_scales(weight, scale, site.layer.spec).expand_as(weight), sums[:, :-1, -1:] / count
-                # Bias correction takes care of the mean, if there is any.
+                scales = entry_scales(weight, scale, site.layer.spec).expand_as(weight)
+                mean = sums[:, :-1, -1:] / count
+                # With bias correction, the mean error is removed later, so the inputs are centred.
                 covariance = sums[:, :-1, :-1] / count - mean @ mean.mT * site.layer.spec.correct_bias
                 # The variance of a constant input may round to just below zero.
                 covariance += 1e-10 * torch.diag_embed(sums.diagonal(dim1=1, dim2=2)[:, :-1] / count)
-                rows, steps = (each.reshape(len(sums), -1, sums.shape[1] - 1) for each in (weight, steps))
-                found[id] = nudges(rows, steps, site.layer.spec.integer_range, covariance).view(site.layer.shape)
+                rows, scales = (each.reshape(len(sums), -1, sums.shape[1] - 1) for each in (weight, scales))
+                found[id] = nudges(rows, scales, site.layer.spec.integer_range, covariance).view(site.layer.shape)
         over_ranks(found.values(), torch.distributed.ReduceOp.MAX)  # A rank knows only the branches that it took.
         return {id: each.flatten() for id, each in found.items() if each.isfinite().all() and each.any()}
