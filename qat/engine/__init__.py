@@ -1,1 +1,4 @@
-"""Tracing a model, planning its quantizers and running it with them."""
+"""Traces a model, plans where its quantizers go, and runs it with fake quantization.
+
+The five stages are the subpackages `ops`, `intercept`, `tracing`, `planning` and `simulation`, in that order.
+"""

@@ -1,4 +1,4 @@
-"""Reading checkpoints, safely, and rebuilding a prepared model from one."""
+"""Reads checkpoints without running code from them, and rebuilds a prepared model from one."""
 
 import argparse
 import os
@@ -30,7 +30,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def require_intact(path: str | os.PathLike[str]) -> None:
-    """torch stores a CRC with each tensor, and never checks it."""
+    """Raises if the file fails its CRC check. torch stores a CRC with each tensor, but never checks it."""
     if not zipfile.is_zipfile(path):
         return  # torch's old format has none, and torch itself refuses a truncated archive.
     try:
@@ -66,7 +66,7 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def split(checkpoint: Mapping[str, Any]) -> tuple[dict[str, Tensor], str, dict[str, Tensor]]:
-    """(the weights, the name of the prepared module among them, its simulation's entries if any)."""
+    """Splits a checkpoint into (the weights, the name of the prepared module, the quantization state if any)."""
     weights = _under(checkpoint.get("state_dict", checkpoint), "")
     if KEY in checkpoint:
         return weights, checkpoint[KEY]["module"], checkpoint[KEY]["state"]
@@ -84,7 +84,7 @@ def _under(weights: Mapping[str, Tensor], module: str) -> dict[str, Tensor]:
 
 
 def load_into(model: nn.Module, weights: Mapping[str, Tensor], strict: bool = True) -> None:
-    """`load_state_dict`. Weights that were saved without their modules' versions count as being of today's."""
+    """Like `load_state_dict`. Weights that were saved without their modules' versions are taken to be current."""
     versions = {**module_versions(model.state_dict()), **module_versions(weights)}
     model.load_state_dict(with_module_versions(weights, versions), strict=strict)
 
@@ -94,7 +94,7 @@ def _own_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def require_fit(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """Checks before anything is loaded, since torch loads what fits and only then complains."""
+    """Raises if the keys or shapes differ from the model's. torch would load what fits before it complains."""
     own = _own_weights(model)
     reshaped = [
         key
@@ -129,15 +129,26 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> str:
 
 
 def run_load_hook(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
-    """A LightningModule takes back here what its `on_save_checkpoint` has stored beside the weights."""
+    """Calls a LightningModule's `on_load_checkpoint`, so that it gets back what it stored beside the weights."""
     if "pytorch-lightning_version" in checkpoint and (hook := getattr(model, "on_load_checkpoint", None)):
         hook(checkpoint)
 
 
 def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
-    """Prepares and loads a freshly built model from a QAT checkpoint or state dict alone, in place.
+    """Rebuilds a quantized model from a checkpoint, with no need for the mapping or for example inputs.
 
-    `model` is the module that was trained, or the prepared network inside it.
+    Args:
+        model: A newly built float model: the module that was trained, or the prepared network inside it. It is prepared
+            and loaded in place, and returned.
+        checkpoint: A Lightning checkpoint or a prepared model's state dict, as a path or already loaded.
+
+    Raises:
+        QatError: If the checkpoint is damaged, too new, from another model, or holds no quantization.
+
+    Example:
+        >>> import qat, torch
+        >>> trained = qat.prepare(torch.nn.Linear(8, 2), example_inputs=torch.randn(4, 8))
+        >>> model = qat.restore(torch.nn.Linear(8, 2), trained.state_dict())
     """
     contents = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
     run_load_hook(model, contents)
@@ -152,7 +163,8 @@ def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]
     prefix = module if is_network else ""
     require_fit(model, _under(weights, prefix))
     root = model if is_network else model.get_submodule(module)
-    modules, wholes = dict(root.named_modules()), {call.module for call in plan.calls if call.whole}
+    modules = dict(root.named_modules())
+    wholes = {call.module for call in plan.calls if call.whole}
     for call in plan.calls:
         if call.module not in modules or call.method not in ("forward", *helper_methods(modules[call.module])):
             missing = scope_key(call.module, call.method)

@@ -1,4 +1,4 @@
-"""The copy that export, analysis and distillation work on, so that the user's model is never touched."""
+"""Replicas: the copies of a prepared model that export, analysis and distillation use, to leave the original alone."""
 
 import copy
 import functools
@@ -22,21 +22,21 @@ from qat.support.torch_private import (
 )
 
 Model = TypeVar("Model", bound=nn.Module)
-#: Gives the copy of a tensor's values.
+#: Copies a tensor's values, and decides which device the copy is on.
 Place = Callable[[Tensor], Tensor]
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
-    """A model on the meta device gets its values later, from a checkpoint."""
+    """A CPU copy. A meta tensor becomes zeros, since its values come later from a checkpoint."""
     return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.detach().to("cpu", copy=True)
 
 
-def _in_place(tensor: Tensor) -> Tensor:
+def _on_same_device(tensor: Tensor) -> Tensor:
     return _on_cpu(tensor) if tensor.is_meta else tensor.detach().clone()
 
 
 def _without_weights(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, device="meta") if isinstance(tensor, nn.Parameter) else _in_place(tensor)
+    return torch.empty_like(tensor, device="meta") if isinstance(tensor, nn.Parameter) else _on_same_device(tensor)
 
 
 def _copied(tensor: Tensor, place: Place) -> Tensor:
@@ -45,7 +45,7 @@ def _copied(tensor: Tensor, place: Place) -> Tensor:
 
 
 class _Placing(TorchFunctionMode):
-    """Meets every tensor that deepcopy does, in whatever object it lies."""
+    """Applies `place` to the tensors that deepcopy reaches, whichever object holds them."""
 
     def __init__(self, place: Place) -> None:
         super().__init__()
@@ -57,8 +57,8 @@ class _Placing(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _shortcuts(model: nn.Module, place: Place) -> dict[int, Any]:
-    """A memo for deepcopy, with what `_Placing` does not meet and what cannot be copied."""
+def _initial_memo(model: nn.Module, place: Place) -> dict[int, Any]:
+    """A memo for deepcopy. It covers parameters, which bypass `_Placing`, devices, and uncopyable process groups."""
     memo: dict[int, Any] = {id(p): _copied(p, place) for p in model.parameters() if type(p) is nn.Parameter}
     for module in model.modules():
         if isinstance(module, nn.SyncBatchNorm):
@@ -70,7 +70,7 @@ def _shortcuts(model: nn.Module, place: Place) -> dict[int, Any]:
 
 
 def _uncompile(module: nn.Module) -> None:
-    """A compiled method is a closure over the original module, so a copy must do without it."""
+    """Removes `torch.compile` from a copy, because a compiled method is a closure over the original module."""
     undo_module_compile(module)
     if (inner := compiled_inside(module)) is not None:
         vars(module)["forward"] = inner
@@ -89,8 +89,10 @@ def _rebound(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
         held = [cell.cell_contents for cell in value.__closure__ or ()]
     except ValueError:  # A variable that was never assigned.
         return value
-    inner, defaults = ([_rebound(x, copies, depth - 1) for x in xs] for xs in (held, value.__defaults__ or ()))
-    if all(new is old for new, old in zip([*inner, *defaults], [*held, *(value.__defaults__ or ())], strict=True)):
+    old_defaults = value.__defaults__ or ()
+    inner = [_rebound(each, copies, depth - 1) for each in held]
+    defaults = [_rebound(each, copies, depth - 1) for each in old_defaults]
+    if all(new is old for new, old in zip([*inner, *defaults], [*held, *old_defaults], strict=True)):
         return value
     function = FunctionType(value.__code__, value.__globals__, None, tuple(defaults), tuple(map(CellType, inner)))
     function.__kwdefaults__ = value.__kwdefaults__
@@ -98,7 +100,10 @@ def _rebound(value: Any, copies: dict[int, Any], depth: int = 4) -> Any:
 
 
 def _rebind_closures(module: nn.Module, copies: dict[int, Any]) -> None:
-    """deepcopy leaves a lambda or a hook pointing at the original module, whose tensors would become constants."""
+    """Points the module's lambdas and hooks at the copy.
+
+    deepcopy leaves them pointing at the original module, whose tensors would then be exported as constants.
+    """
     for holder in (vars(module), forward_hooks(module), forward_pre_hooks(module)):
         for key, value in list(holder.items()):
             if isinstance(value, FunctionType):
@@ -109,7 +114,7 @@ def _copy(model: Model, place: Place) -> Model:
     simulation_of(model).range_updates.settle()
     try:
         with torch.inference_mode(False):
-            copies = _shortcuts(model, place)
+            copies = _initial_memo(model, place)
             with _Placing(place):
                 replica = copy.deepcopy(model, copies)
     except (TypeError, RuntimeError) as error:
@@ -133,7 +138,7 @@ def cpu_replica(model: Model) -> Model:
 
 def device_replica(model: Model) -> Model:
     """A copy whose tensors are where the model's are: in eval mode, with fake-quant on and the observers off."""
-    return _copy(model, _in_place)
+    return _copy(model, _on_same_device)
 
 
 def weightless_replica(model: Model) -> Model:
@@ -142,6 +147,6 @@ def weightless_replica(model: Model) -> Model:
 
 
 def switch_to_int8(replica: nn.Module) -> None:
-    """Makes a copy compute what the exported file will: eval mode, fake-quant on, and nothing that moves."""
+    """Makes a copy compute what the exported file will: eval mode, fake quantization on, and frozen ranges."""
     replica.eval()
     simulation_of(replica).freeze()

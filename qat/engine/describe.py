@@ -1,4 +1,4 @@
-"""The plan as a table."""
+"""`describe`: shows a prepared model's plan as a table."""
 
 from torch import nn
 
@@ -13,7 +13,12 @@ def _weight(site: Site) -> str:
         return ""
     if site.layer.scheme == "float16":
         return "fp16"
-    unit = "channel" if site.layer.spec.per_channel else "gate" if site.layer.blocks > 1 else "tensor"
+    if site.layer.spec.per_channel:
+        unit = "channel"
+    elif site.layer.blocks > 1:
+        unit = "gate"
+    else:
+        unit = "tensor"
     lowest, highest = site.layer.spec.integer_range
     return f"{lowest}..{highest} per {unit}"
 
@@ -28,7 +33,7 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         quantizer = simulation.plan.quantizers[index]
         bounds = f" [{low[index] + 0:.3g}, {high[index]:.3g}]" if seen[index] else ""
         skips = f" ({skipped[quantizer.name]} updates skipped)" if quantizer.name in skipped else ""
-        equalized = " equalized" * (index in simulation.adjustments.factors)
+        equalized = " equalized" if index in simulation.adjustments.factors else ""
         return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{equalized}{skips}"
 
     rows: list[tuple[str, ...]] = []
@@ -57,6 +62,21 @@ def as_table(rows: list[tuple[str, ...]]) -> str:
 
 
 def describe(model: nn.Module) -> str:
-    """The plan of a prepared model, site by site, with the rule that chose each."""
+    """A table of how each op of a prepared model runs.
+
+    There is a row for each site, which is one op at one place in the model's code. It gives the weight's integer range,
+    the activation ranges, the mapping's rule that applied, and why the op is fused or stays in float.
+
+    Args:
+        model: A prepared model, or a wrapper such as DDP around one.
+
+    Example:
+        >>> import qat, torch
+        >>> model = qat.prepare(torch.nn.Linear(8, 2), example_inputs=torch.randn(4, 8))
+        >>> print(qat.describe(model))
+        site    runs as  weight               ranges    rule    note
+        linear  int8     -63..63 per channel  in 8 bit  global
+        target x86: 1 quantized layers, 1 activation ranges, 0 of 1 sites in float
+    """
     simulation = simulation_of(model)
     return f"{as_table([COLUMNS, *plan_rows(simulation)])}\n{summary(simulation)}"

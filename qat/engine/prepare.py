@@ -1,4 +1,4 @@
-"""The verbs that work on a model without Lightning: prepare and set_phase."""
+"""`prepare` and `set_phase`: quantization-aware training without Lightning."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -34,9 +34,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _use_torchs_own_ops(root: nn.Module) -> None:
-    """Hugging Face models swap a module's `forward` for a kernel from the hub at every `train()` and `eval()`.
+    """Switches off the hub kernels of Hugging Face models.
 
-    That would hide the module's ops and drop its scope, and the exported file has no such kernels.
+    Those models swap a module's `forward` for such a kernel at every `train()` and `eval()`. That would hide the
+    module's ops and drop its scope, and the exported file has no such kernels.
     """
     for module in root.modules():
         if isinstance(getattr(type(module), "use_kernels", None), property) and module.use_kernels:
@@ -44,6 +45,7 @@ def _use_torchs_own_ops(root: nn.Module) -> None:
 
 
 def attach(root: nn.Module, plan: Plan) -> Simulation:
+    """Makes `root` run with fake quantization as the plan says, and adds the quantization state to its state dict."""
     _use_torchs_own_ops(root)
     with torch.inference_mode(False):
         simulation = Simulation(root, plan)
@@ -62,7 +64,7 @@ def _require_preparable(model: Any) -> None:
 
 
 def _default_mapping(modules: dict[str, nn.Module]) -> QConfigMapping:
-    """Models written for torch's eager flow keep a part in float with `qconfig = None`."""
+    """The default mapping. It honours `module.qconfig = None`, which keeps a part in float in torch's eager mode."""
     mapping = QConfigMapping()
     for name, module in modules.items():
         if name and vars(module).get("qconfig", True) is None:
@@ -79,10 +81,27 @@ def prepare(
     target: str = "x86",
     modules: Sequence[str] = ("",),
 ) -> Model:
-    """Makes `model` simulate its int8 form, in place, and returns it.
+    """Makes a model simulate its quantized form, so that it can be trained or calibrated for it.
 
-    `example_inputs` is a tuple of arguments, or a list of such tuples to reach several branches.
-    `modules` limits the work to those submodules. Preparing again with the same plan keeps the ranges.
+    The model is run on the examples to find its ops, and the side effects of that are undone. It keeps its class,
+    modules and parameters. Fake quantization and the observers start switched on, and the ranges move after each
+    `optimizer.step()`. Preparing again with the same plan keeps the ranges.
+
+    Args:
+        model: The float model. It is changed in place, and returned.
+        mapping: A `QConfigMapping` or a single `QConfig`, ours or torch.ao's. The default is int8.
+        example_inputs: A tensor, a tuple of arguments or a dict of keywords. A list of tuples or dicts gives several
+            examples, to reach several branches.
+        example_kwargs: Keyword arguments for the example, or a list with those of each example.
+        target: The CPUs to export for. `x86` limits weights to ±63, which every CPU computes exactly. `vnni` and `arm`
+            allow ±127.
+        modules: The names of the submodules to quantize. By default, the whole model.
+
+    Example:
+        >>> import qat, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 2))
+        >>> mapping = qat.QConfigMapping().set_module_name("2", None)  # The last layer stays in float.
+        >>> model = qat.prepare(model, mapping, example_inputs=(torch.randn(4, 8),))
     """
     _require_preparable(model)
     target_named(target)
@@ -109,6 +128,7 @@ def prepare(
             raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
         plan = make_plan(graph, chosen, mapping, target, tuple(modules))
     finally:
+        # If planning failed, this attaches the earlier plan again.
         if plan is not None:
             simulation = attach(root, plan)
             if earlier and stored and _same_numbers(plan, earlier.plan):
@@ -117,6 +137,7 @@ def prepare(
 
 
 def _same_numbers(plan: Plan, other: Plan) -> bool:
+    """Whether the two plans quantize alike, so that the ranges of one are valid for the other."""
     return plan.roots == other.roots and list(plan.quantization().items()) == list(other.quantization().items())
 
 
@@ -128,7 +149,23 @@ def set_phase(
     freeze_bn: bool | None = None,
     scope: str = "",
 ) -> Model:
-    """Sets the given switches for the module named by `scope` and its children. Call it on every rank."""
+    """Switches the observers, fake quantization or BN freezing. Call it on every rank.
+
+    A switch that is None stays as it is.
+
+    Args:
+        model: A prepared model. It is changed in place, and returned.
+        observe: Whether the observers update the ranges. Eval mode never observes.
+        fake_quant: Whether weights and activations are rounded.
+        freeze_bn: Whether BN statistics are frozen, which folds BN into its layer.
+        scope: The name of the module to switch, with its children. By default, the whole model.
+
+    Example:
+        >>> import qat, torch
+        >>> model = qat.prepare(torch.nn.Linear(8, 2), example_inputs=torch.randn(4, 8))
+        >>> model = qat.calibrate(model, [torch.randn(32, 8)])
+        >>> model = qat.set_phase(model, observe=False, freeze_bn=True)
+    """
     simulation = simulation_of(model)
     require_module("The scope", scope, dict(simulation.root.named_modules()))
     simulation.switch(scope, observe=observe, fake_quant=fake_quant, freeze_bn=freeze_bn)

@@ -1,4 +1,4 @@
-"""A simulation in a state dict: four tensors beside the model's own, under `_qat.`."""
+"""Stores the quantization state in a state dict, as four tensors under `_qat.`: plan, ranges, adjustments, phases."""
 
 import functools
 import json
@@ -33,7 +33,7 @@ def phases_tensor(simulation: Simulation) -> Tensor:
 
 
 def save(simulation: Simulation) -> dict[str, Tensor]:
-    """Tensors only, so that whatever stores or averages a state dict can take them."""
+    """The state as tensors, with the plan as JSON bytes, so that any tool that stores or averages state dicts works."""
     simulation.range_updates.settle()
     return {
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
@@ -44,7 +44,7 @@ def save(simulation: Simulation) -> dict[str, Tensor]:
 
 
 def _migrate_from_version_1(plan: dict[str, Any]) -> None:
-    """It named the site that an op is fused into only in the note for `describe`."""
+    """Fills in `fused_into`, which version 1 recorded only in the note for `describe`."""
     ids = {f"into {site['name']}": site["id"] for site in plan["sites"]}
     for site in plan["sites"]:
         site["fused_into"] = ids[site["note"]] if site["status"] == "fused" else None
@@ -69,6 +69,7 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
 
 
 def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
+    """Loads what `save` returned, after checking that its plan quantizes like the model's."""
     ours, theirs = simulation.plan.quantization(), stored_plan(stored).quantization()
     if list(ours.items()) != list(theirs.items()):
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
@@ -109,6 +110,7 @@ def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: s
 
 
 def keep_in_state_dict(simulation: Simulation) -> None:
+    """Adds the hooks that make `state_dict` and `load_state_dict` include the quantization state."""
     root = simulation.root
     simulation.remove_on_detach(root.register_state_dict_post_hook(_add_to_state_dict))
     simulation.remove_on_detach(before_loading(root, _load_from_state_dict))

@@ -1,4 +1,4 @@
-"""Sees every op of a forward pass, and knows which module's call it belongs to."""
+"""The `TorchFunctionMode` that sees every op of a forward pass, and tracks which module call it belongs to."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -17,13 +17,13 @@ ON_A_PARAMETER = {"add": "add:a parameter", "mul": "mul:a parameter"}
 
 
 class Frame:
-    """One call of a module. `state` is its place in the plan's flow."""
+    """One running call of a module. `call` is its id in the plan, and `state` its position in `site_lookup.Flow`."""
 
     def __init__(self, scope: Scope, call: int | None, parent: "Frame | None") -> None:
         self.scope, self.call, self.parent = scope, call, parent
         self.state = None if call is None else ~call
         self.training = scope.module.training
-        #: Whether an op is running, whose inner ops are then no sites.
+        #: Set while an op runs, so that the ops inside it are not taken for sites.
         self.hidden = False
         #: In a module that caches a table: the tensors that come from this call's arguments. Otherwise None.
         self.from_input: list[Tensor] | None = None
@@ -50,11 +50,11 @@ class Frame:
 
 
 class Walker(TorchFunctionMode):
-    """Walks through one forward pass. Tracing and simulation both subclass it, so they see the same sites.
+    """Follows one forward pass, op by op. Tracing and simulation both subclass it, so they see the same sites.
 
     Args:
-        owner: The scopes whose owner this is are part of the pass.
-        caching: The scopes whose first call runs other ops than later ones, to fill a cache.
+        owner: Only the scopes with this owner are part of the pass.
+        caching: The keys of the scopes whose first call fills a cache, and so runs other ops than later calls.
     """
 
     def __init__(self, owner: object, caching: Collection[str] = ()) -> None:
@@ -64,7 +64,7 @@ class Walker(TorchFunctionMode):
         self.frame: Frame | None = None
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
-        """The id of this call of the module, and the op that stands for all of it, if any."""
+        """Called on entering a module. Returns the call's id, and the op that stands for the whole module, if any."""
         raise NotImplementedError
 
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
@@ -72,7 +72,7 @@ class Walker(TorchFunctionMode):
         raise NotImplementedError
 
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
-        """Runs an op that never is."""
+        """Runs an op that is never quantized."""
         return function(*args, **kwargs)
 
     def within(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -86,6 +86,7 @@ class Walker(TorchFunctionMode):
             current.walker = outer
 
     def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs a module's method in a new frame."""
         outer = self.frame
         if outer is not None and outer.hidden:
             return scope.forward(*args, **kwargs)

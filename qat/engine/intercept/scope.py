@@ -1,4 +1,4 @@
-"""Tells a forward pass which module is running, by standing in for each module's `forward`."""
+"""Scopes: wrappers around each module's `forward`, which tell a forward pass what module is running."""
 
 import inspect
 import threading
@@ -21,6 +21,8 @@ current = _Thread()
 
 
 class Owner(Protocol):
+    """What a scope reports to: the tracer while tracing, and the simulation afterwards."""
+
     def begin(self, scope: "Scope", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a module that was called from outside any of the owner's modules."""
 
@@ -30,10 +32,10 @@ def scope_key(module: str, method: str) -> str:
 
 
 class Scope:
-    """Stands in for one module's `forward`, or for a method that `forward` calls, on the instance.
+    """Replaces one module's `forward`, or a method that `forward` calls, on the instance.
 
-    Hooks would miss `self.forward(x)` and `self.encode(x)`, which LightningModules often call, and would stay
-    open after Ctrl-C.
+    Forward hooks would miss `self.forward(x)` and `self.encode(x)`, which LightningModules often call. After Ctrl-C,
+    they would also never report that the module was left.
     """
 
     def __init__(self, owner: Owner, name: str, module: nn.Module, method: str = "forward") -> None:
@@ -51,7 +53,7 @@ class Scope:
         if self.replaced is not None:
             return self.replaced(*args, **kwargs)
         if isinstance(self.module, nn.SyncBatchNorm):
-            # Its own forward hides the op in an autograd function. The run synchronises it instead.
+            # Its own forward hides the op in an autograd function. `ForwardPass` synchronizes it instead.
             return BatchNorm.forward(self.module, *args, **kwargs)
         return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
 
@@ -78,7 +80,7 @@ class Scope:
 
 
 def scopes_for(owner: Owner, modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Scope]:
-    """A TorchScript module gets none, as its ops cannot be seen. Nor does the shell of `torch.compile`."""
+    """A scope for each module, except TorchScript ones, whose ops cannot be seen, and `torch.compile` wrappers."""
     return {
         name: Scope(owner, name, module)
         for name, module in modules
@@ -101,7 +103,7 @@ def following(owner: Owner, modules: dict[str, nn.Module]) -> Iterator[None]:
 
 
 def helper_methods(module: nn.Module) -> list[str]:
-    """The public methods that are written beside the module's `forward`, and so may be parts of it."""
+    """The public methods of the class that defines the module's `forward`, since `forward` may be made of them."""
     home = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))
     if not own_children(module) or home.__module__.startswith("torch."):
         return []

@@ -1,6 +1,6 @@
 """Makes `model.apply(disable_observer)` and torch.ao's other switches work on a prepared model.
 
-Those functions look for torch.ao's own classes, so left to themselves they would do nothing.
+Those functions look for torch.ao's own classes, so they would otherwise do nothing here.
 """
 
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Stage 1: what each torch function is to a quantizer. A new op is a row in `table.py`."""
+"""Stage 1: the op table, which says how each torch function is quantized. A new op is a row in `table.py`."""

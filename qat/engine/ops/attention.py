@@ -1,4 +1,4 @@
-"""`nn.MultiheadAttention` in ops that the mode can see, since torch runs it as one function."""
+"""`nn.MultiheadAttention` as separate ops. torch runs it as one function, which would hide its linear layers."""
 
 import math
 

@@ -26,14 +26,26 @@ def register_op(
     *,
     fixed_range: tuple[float, float] | None = None,
 ) -> Any:
-    """Makes a module class or a function one op, whose inside runs in float. Call it before `prepare`.
+    """Treats a module class or a function as a single op, whose inside runs in float. Call it before `prepare`.
 
-    `own_range` quantizes its inputs and its output, which takes `fixed_range` if that is given.
-    `keeps_range` says that it only moves values. Returns the target, so it works as a decorator; a plain
-    Python function is seen only when called through what is returned.
+    Args:
+        target: A module class or a function.
+        role: `own_range` quantizes its inputs and its output. `keeps_range` says that it only moves or selects values,
+            so its output stays on its input's grid. `float` leaves it in float.
+        fixed_range: The output's `(low, high)` under `own_range`, in place of observing it.
+
+    Returns:
+        The class, or a wrapper of the function, so that this works as a decorator. A plain Python function is seen only
+            when it is called through that wrapper.
+
+    Example:
+        >>> import qat, torch
+        >>> @qat.register_op
+        ... def squared_relu(x):
+        ...     return torch.relu(x) ** 2
     """
     require_one_of("role", role, ("own_range", "keeps_range", "float"))
-    Activations(fixed_range=fixed_range)
+    Activations(fixed_range=fixed_range)  # Raises if the range is invalid.
     if not callable(target) or isinstance(target, nn.Module):
         raise ConfigError(f"register_op takes a module class or a function, not {type(target).__name__}.")
     name = name_of(target)
@@ -46,7 +58,16 @@ def register_op(
 
 
 def mark_opaque(module: Any) -> Any:
-    """Runs a module, or every module of a class, in float without looking inside. Call it before `prepare`."""
+    """Runs a module in float, without tracing the ops inside it. Call it before `prepare`.
+
+    Args:
+        module: A module, or a class to mark all its instances. It is returned, so this works as a class decorator.
+
+    Example:
+        >>> import qat, torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), qat.mark_opaque(torch.nn.Linear(8, 2)))
+        >>> model = qat.prepare(model, example_inputs=torch.randn(4, 8))
+    """
     if isinstance(module, type):
         BY_MODULE_TYPE[module] = OPAQUE
     else:

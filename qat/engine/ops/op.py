@@ -10,7 +10,7 @@ from qat.config.runtimes import Kind
 
 Role = Literal[
     "weighted",  # has a weight to quantize
-    "recurrent",  # has several, and values inside that can have ranges
+    "recurrent",  # has several weights, and inner values that can have ranges
     "batch_norm",  # folds into the layer before it
     "clamp",  # ReLU and ReLU6: fuse into the quantizer of the op before them
     "own_range",  # makes new values, so its output has a range of its own
@@ -28,7 +28,7 @@ class Weighted:
     """What the engine must know about an op that has a weight. Nothing else tests such an op's name."""
 
     kind: Kind
-    #: The names of the op's parameters that take these.
+    #: The names of the op's parameters for the input, the weight and the bias.
     input: str = "input"
     weight: str = "weight"
     bias: str = "bias"
@@ -48,21 +48,23 @@ class Weighted:
 
     @property
     def is_usual_convolution(self) -> bool:
-        """Whether it is laid out as `conv2d` is. Equalization and tuned rounding know only that layout."""
+        """Whether it is laid out as `conv2d` is. Equalization and GPTQ know only that layout."""
         return self.kind == "convolution" and self.weight_axis == 0 and self.channel_axis is None
 
 
 @dataclass(frozen=True)
 class Recurrent:
+    """What the engine must know about a recurrent op."""
+
     #: A key of `numerics.cells.GATES`.
     cell: str
-    #: Whether the op is a single step, as `lstm_cell` is.
+    #: Whether the op runs a single time step, as `lstm_cell` is.
     single_step: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A row of the op table: one op in all its spellings."""
+    """A row of the op table: one op, with all the torch functions and methods that compute it."""
 
     name: str
     role: Role

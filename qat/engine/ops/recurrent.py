@@ -1,4 +1,4 @@
-"""One shape for every recurrent op: layers, cells, and padded or packed sequences."""
+"""A common view of the arguments of every recurrent op: layers, cells, and padded or packed sequences."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,7 +12,7 @@ Value = TypeVar("Value")
 
 
 class SweepTensors(NamedTuple):
-    """The parameters of one direction of one layer."""
+    """The parameters of one sweep, which is one direction of one recurrent layer."""
 
     #: Input to hidden, hidden to hidden, and the projection if there is one.
     matrices: tuple[Tensor, ...]
@@ -25,9 +25,10 @@ class RecurrentCall:
     def __init__(self, function: Callable[..., Any], arguments: Arguments) -> None:
         self.function, self.args = function, arguments.args
         assert arguments.op.recurrent is not None
-        self.kind, self.is_cell = arguments.op.recurrent.cell, arguments.op.recurrent.single_step
+        self.kind = arguments.op.recurrent.cell
+        self.is_cell = arguments.op.recurrent.single_step
         self.input, *rest = self.args
-        #: For packed input, how many sequences each step has.
+        #: For packed input, how many sequences each time step has.
         self.batch_sizes = None if self.is_cell or isinstance(rest[2], bool) else rest.pop(0)
         self.state: tuple[Tensor, ...] = tuple(rest[0]) if self.kind == "lstm" else (rest[0],)
         if self.is_cell:
@@ -35,7 +36,8 @@ class RecurrentCall:
             self.sweeps = [SweepTensors(tuple(rest[1:3]), tuple([*rest[3:], None, None][:2]))]  # type: ignore[arg-type]
             return
         parameters, has_biases, layers, dropout, training, bidirectional = rest[1:7]
-        self.directions, self.dropout = 1 + bidirectional, dropout if training else 0.0
+        self.directions = 2 if bidirectional else 1
+        self.dropout = dropout if training else 0.0
         self.batch_first = self.batch_sizes is None and rest[7]
         each = len(parameters) // (layers * self.directions)
         self.sweeps = [_sweep(parameters[i : i + each], has_biases) for i in range(0, len(parameters), each)]
@@ -51,9 +53,9 @@ class RecurrentCall:
 
         Args:
             x: The input sequence.
-            sweep: From a sweep's index and its input to its output sequence and its last state.
+            sweep: Takes a sweep's index and its input, and returns its output sequence and its last state.
             join: Concatenates the features of the two directions.
-            before_layer: From the index of a layer's first sweep and the layer's input to what its sweeps read.
+            before_layer: Takes the index of a layer's first sweep and its input, and returns what its sweeps read.
 
         Returns:
             The last layer's output, and for each part of the state its last value in every sweep.
@@ -67,7 +69,7 @@ class RecurrentCall:
         return x, list(zip(*last_states, strict=True))
 
     def run_with(self, matrices: Sequence[Sequence[Tensor]]) -> Any:
-        """Runs torch's own kernel on other matrices."""
+        """Runs torch's own kernel, with these weight matrices in place of the model's."""
         pairs = zip(self.sweeps, matrices, strict=True)
         flat = [t for sweep, new in pairs for t in (*new[:2], *sweep.biases, *new[2:]) if t is not None]
         if self.is_cell:

@@ -1,4 +1,4 @@
-"""The op table: what each torch function is to a quantizer. A new op is one new row."""
+"""The op table, which says how each torch function is quantized. Supporting a new op takes one new row."""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +22,7 @@ IN_PLACE: set[Callable[..., Any]] = {operator.iadd, operator.imul}
 
 
 def add_row(op: Op) -> None:
-    """A later row for the same function is tried first."""
+    """Registers an op. If a function has several rows, the latest is tried first."""
     if op.weighted is not None:
         WEIGHTED_BY_NAME[op.name] = op.weighted
     for function in op.functions:
@@ -93,7 +93,7 @@ _MUL = "imul multiply __mul__ __rmul__ __imul__"
 _row("mul", "own_range", "input other", _MUL, commutes_with_factors=True, **_BINARY)
 _row("bmm", "own_range", "input other", **_BINARY)
 _row("cat", "own_range", "tensors", "concat concatenate", operands=("tensors",), fresh=True)
-# A mean of everything is a loss or a statistic.
+# A mean over all axes is a loss or a statistic, so it is not a site.
 _row("mean", "own_range", "input dim", fresh=True, applies=_has_axes)
 _row("leaky_relu", "own_range", "input negative_slope inplace", commutes_with_factors=True)
 _row("elu", "own_range", "input alpha inplace")
@@ -134,6 +134,7 @@ for _name in (
 
 
 def look_up(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op | None:
+    """The row for this call. None if there is none, or if the call writes to `out=`."""
     for op in BY_FUNCTION.get(function, ()):
         if op.applies is None or op.applies(Arguments(op, args, kwargs)):
             return None if kwargs.get("out") is not None else op

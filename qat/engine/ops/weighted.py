@@ -1,4 +1,4 @@
-"""One shape for every op with a weight: an input, a weight with its output channels first, and a bias."""
+"""A common view of every op with a weight: an input, a weight with its output channels first, and a bias."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +52,7 @@ class LayerCall:
 
     @property
     def output_channel_axis(self) -> int:
-        """Counted from the end."""
+        """The output's channel axis, counted from the end."""
         return -2 if self.flipped else self.row.channels_at(self.weight.dim())
 
     @property

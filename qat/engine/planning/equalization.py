@@ -1,4 +1,7 @@
-"""Finds which quantizers can have per-channel factors, and which of them must share theirs to stay in int8."""
+"""Finds the quantizers that can be equalized, and which of them must share their factors to stay in int8.
+
+The factors themselves are chosen in calibration; see `numerics.fitting.equalization`.
+"""
 
 from dataclasses import replace
 
@@ -19,12 +22,14 @@ def _layout(node: Node, channels: int) -> Layout | None:
 
 
 class _Finder:
+    """A union-find over the quantizers. Each set shares its factors, and a `barred` quantizer can have none."""
+
     def __init__(self, flow: Dataflow, sites: dict[Node, Site], quantizers: list[Quantizer]) -> None:
         self.flow, self.sites = flow, sites
         self.layouts: dict[int, Layout | None] = {}
         self.leaders = list(range(len(quantizers)))
         self.barred = {i for i, q in enumerate(quantizers) if not q.spec.equalize or q.spec.fixed_range or q.floor}
-        # Under factors the grid's ends stand in for a fused ReLU6, and a symmetric grid does not end at 0.
+        # With factors, the grid's ends do the clamping of a fused ReLU6, and a symmetric grid does not end at 0.
         self.barred |= {i for i, q in enumerate(quantizers) if q.spec.symmetric and q.ceiling is not None}
         #: The quantizers that an op other than a product touches.
         self.spatial: set[int] = set()
@@ -39,6 +44,7 @@ class _Finder:
         return quantizer
 
     def _lay_out(self, quantizer: int, layout: Layout | None) -> None:
+        """Records where the quantizer has its channels, and bars it if that is unknown or its ops disagree."""
         if layout is None or self.layouts.setdefault(quantizer, layout) != layout:
             self.barred.add(quantizer)
 
@@ -53,9 +59,11 @@ class _Finder:
         return True
 
     def _visit(self, node: Node, output: int | None) -> None:
+        """Applies one int8 op's constraints to the quantizers of its inputs and its output."""
         inputs = self.sites[node].inputs
+        written = [] if output is None else [output]
         if node.kind != "product":
-            self.spatial.update((*(entry.quantizer for entry in inputs), *([] if output is None else [output])))
+            self.spatial.update((*(entry.quantizer for entry in inputs), *written))
         self.barred.update(
             e.quantizer for e in inputs if not e.own and not self._arrives_in_channel(node.inputs[e.slot])
         )
@@ -80,13 +88,10 @@ class _Finder:
         sources = [source for entry in inputs for source in self.flow.producers(node.inputs[entry.slot])]
         alike = all(s.shape[1:2] == node.shape[1:2] and len(s.shape) > 2 for s in sources)
         alike &= len({len(source.shape) for source in sources}) == 1
-        linear = (
-            (node.spatial or (node.op is not None and node.op.commutes_with_factors))
-            and alike
-            and len(inputs) == len(node.inputs)
-        )
+        commutes = node.spatial or (node.op is not None and node.op.commutes_with_factors)
+        linear = commutes and alike and len(inputs) == len(node.inputs)
         linear &= node.name != "add" or len(inputs) == 2
-        for quantizer in (*carried, *([] if output is None else [output])):
+        for quantizer in (*carried, *written):
             self._lay_out(quantizer, (node.shape[1], 1) if linear and carried else None)
             if linear and carried:
                 self.leaders[self.leader(quantizer)] = self.leader(carried[0])

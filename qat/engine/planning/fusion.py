@@ -1,4 +1,4 @@
-"""Questions about the traced graph: what fuses, and where a value comes from and goes."""
+"""Analyses the traced graph: which ops fuse, and where each value comes from and goes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class Group:
 
 
 def _reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """`start`, and every node that is reachable from it through `onward`, in breadth-first order."""
     found = list(dict.fromkeys(start))
     visited = set(found)
     for node in found:
@@ -38,7 +39,7 @@ def _reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> l
 
 
 class Dataflow:
-    """The graph with its fusions found. The planner's other steps ask it where values come from and go."""
+    """The graph with its fused groups. The rest of the planner asks it where values come from and go."""
 
     def __init__(self, graph: Graph, choices: dict[int, Choice], kernels: Kernels) -> None:
         self.graph, self.choices, self.kernels = graph, choices, kernels
@@ -51,10 +52,11 @@ class Dataflow:
         self.group_ending = {group.tail: group for group in self.groups.values()}
         self.masked = self._masked()
         outputs = [node for node in graph.nodes.values() if node.is_output]
-        #: The nodes whose very values the model returns.
+        #: The nodes whose values the model returns, possibly reshaped or concatenated.
         self.returned = set(_reach(outputs, self._copied_from))
 
     def _only_user(self, node: Node, role: str) -> Node | None:
+        """The node's only user, if that has this role and can be fused into it."""
         users = self.graph.users(node)
         if len(users) != 1 or node.is_output or users[0].role != role or self.choices[users[0].id].excludes:
             return None
@@ -76,6 +78,7 @@ class Dataflow:
         return group
 
     def keeps_range(self, node: Node) -> bool:
+        """Whether the node's output stays on its input's grid, as after a reshape or an unfused ReLU."""
         if node.call is None or not node.inputs or self.choices[node.id].excludes:
             return False
         lone_relu = node.clamp == (0.0, float("inf")) and node in self.groups
@@ -102,16 +105,21 @@ class Dataflow:
         return [user for user in reached if not self.keeps_range(user)]
 
     def useful_range(self, node: Node) -> tuple[float | None, float | None]:
-        """The bounds past which no consumer of the node's value tells values apart."""
+        """The bounds beyond which every consumer's result is constant, such as -8 before SiLU. None means no bound."""
         ops = [user.op for user in self.consumers(node)]
         if not ops or node.kept or node in self.returned:
             return None, None
         lows: list[Any] = [op and op.flat_below for op in ops]
         highs: list[Any] = [op and op.flat_above for op in ops]
-        return None if None in lows else min(lows), None if None in highs else max(highs)
+        low = None if None in lows else min(lows)
+        high = None if None in highs else max(highs)
+        return low, high
 
     def _masked(self) -> set[Node]:
-        """Attention masks and masked scores. They are found by their place: an example may mask nothing."""
+        """The nodes that hold attention masks or masked scores, whose huge negative values would ruin a range.
+
+        They are also found by their position in the graph, since the example may happen to mask nothing.
+        """
 
         def elementwise(nodes: Iterable[int]) -> list[Node]:
             found = (self.graph.nodes[node] for node in nodes)

@@ -6,8 +6,10 @@ from qat.engine.tracing.graph import Node
 
 
 class Placement:
-    """Weighted ops follow the mapping. Any other op is int8 if a rule names it, or if it sits between
-    int8 ops and the runtime has a kernel for it, so that quantizing it saves two conversions.
+    """Chooses the ops that run in static int8, and keeps them in `static`.
+
+    Ops with a weight follow the mapping. Any other op is int8 if a rule names it, or if it sits between int8 ops and
+    the runtime has a kernel for it, so that quantizing it saves two conversions.
     """
 
     def __init__(self, flow: Dataflow) -> None:
@@ -27,19 +29,22 @@ class Placement:
             elif head.name in flow.kernels.int8_ops:
                 self.static.add(head)
                 self.optional.append(group)
-        self._consumers = {node: flow.consumers(node) for node in flow.graph.nodes.values() if self._asks(node)}
+        self._consumers = {
+            node: flow.consumers(node) for node in flow.graph.nodes.values() if self._computes_values(node)
+        }
         self._drop_isolated()
 
-    def _asks(self, node: Node) -> bool:
+    def _computes_values(self, node: Node) -> bool:
         return not self.flow.keeps_range(node) and not node.constant
 
     def qconfig(self, node: Node) -> QConfig | None:
         return self.flow.choices[node.id].qconfig
 
     def _drop_isolated(self) -> None:
+        """Moves the optional ops that are not between int8 ops back to float, until nothing changes."""
         remaining = self.optional
         while True:
-            # Each sweep runs the other way, since a float op drags both of its neighbours along.
+            # Go through them in both directions, since an op that turns float can isolate either neighbour.
             for group in (*remaining, *reversed(remaining)):
                 if group.head in self.static and not self._between_int8_ops(group):
                     self.static.remove(group.head)
@@ -56,9 +61,11 @@ class Placement:
         return self._wanted(group.tail) and all(self._quantized_anyway(origin) for origin in origins)
 
     def _wanted(self, node: Node) -> bool:
+        """Whether an int8 op reads the node's value, and the model does not return it."""
         return node not in self.flow.returned and any(user in self.static for user in self._consumers[node])
 
     def _quantized_anyway(self, node: Node) -> bool:
+        """Whether the node's value is quantized already: as an int8 op's output, or as a layer's input."""
         group = self.flow.group_ending.get(node)
         if group is not None and group.head in self.static and node not in self.flow.returned:
             return True
@@ -74,6 +81,7 @@ class Placement:
         return self._wanted(group.tail) if may_give_floats and not fixed else True
 
     def why_float(self, node: Node) -> str:
+        """The reason that `describe` gives for an op that stays in float."""
         if node.constant:
             return "computes a constant"
         if not node.in_eval:

@@ -1,4 +1,7 @@
-"""The plan: plain data that training, export, `describe` and the checkpoint all read."""
+"""The plan: every decision about how a model is quantized, as plain data.
+
+Training, export, `describe` and checkpoints all read it.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -37,7 +40,7 @@ class Fold:
     eps: float
     #: Whether it takes batch statistics while its module trains.
     live: bool
-    #: The innermost call that holds both. Outside it the layer runs alone, so it must not fold.
+    #: The innermost call that holds both the layer and the BN. Outside it, the layer runs alone and must not fold.
     within: int | None
 
 
@@ -55,7 +58,7 @@ class Layer:
     fold: Fold | None = None
     #: A weight that is not quantized per channel has a scale for each of this many blocks of rows: its gates.
     blocks: int = 1
-    #: Those of a convolution.
+    #: A convolution's `groups`.
     groups: int = 1
 
 
@@ -65,7 +68,7 @@ class Input:
 
     slot: int
     quantizer: int
-    #: Whether the value arrives in float, and not already on the quantizer's grid.
+    #: True if the value arrives in float and this site rounds it. False if it is on the quantizer's grid already.
     own: bool
 
 
@@ -100,7 +103,7 @@ class Site:
     layer: Layer | None = None
     output: int | None = None
     sweeps: tuple[Sweep, ...] = ()
-    #: For a batch norm or a ReLU whose status is `fused`: the id of the site that takes it in.
+    #: For a batch norm or a ReLU whose status is `fused`: the id of the site that it is fused into.
     fused_into: int | None = None
 
     @property
@@ -144,6 +147,6 @@ class Plan:
         return {matrix for site in self.sites for sweep in site.sweeps for matrix in sweep.matrices}
 
     def quantization(self) -> dict[str, object]:
-        """What decides the numbers, by name. Plans that agree in this can share their ranges."""
+        """The settings that decide the results, by name. Plans that agree on these can share their ranges."""
         layers = {s.name: (k.shape, k.scheme, k.spec, k.blocks) for s in self.sites if (k := s.layer)}
         return {"the target": self.target, **layers, **{q.name: q.spec for q in self.quantizers}}

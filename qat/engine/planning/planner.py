@@ -43,6 +43,8 @@ def make_plan(
 
 
 class _Planner:
+    """Builds one plan: first the output quantizers, then the layers and the sites, and last the equalization groups."""
+
     def __init__(
         self, graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str, kernels: Kernels
     ) -> None:
@@ -67,9 +69,9 @@ class _Planner:
         sites = {node: site for group in groups for node, site in self._group_sites(group, layers).items()}
         ids = itertools.count(max(*self.graph.nodes, *self.graph.calls) + 1)
         expanded = {g.head: self._recurrent_sites(g.head, ids) for g in quantized if g.head.recurrence}
-        # Arithmetic on integers and scalars is of no interest, but a site is listed whatever it takes.
-        steps = set(self.graph.flow.edges.values())
-        listed = [n for n in self.ops if n.id in steps or (n.dimensions > 0 and not n.constant)]
+        # The plan leaves out arithmetic on integers, scalars and constants, unless a forward pass looks it up.
+        site_and_call_ids = set(self.graph.flow.edges.values())
+        listed = [n for n in self.ops if n.id in site_and_call_ids or (n.dimensions > 0 and not n.constant)]
         calls = sorted(self.graph.calls.values(), key=lambda call: not call.in_eval)
         read_by_recurrent = {e.quantizer for each in expanded.values() for site in each for e in site.inputs}
         quantizers, factor_groups = with_factors(self.flow, sites, self.quantizers, read_by_recurrent)
@@ -79,7 +81,7 @@ class _Planner:
             tuple(site for n in listed for site in expanded.get(n) or [sites.get(n) or self._plain_site(n)]),
             quantizers,
             tuple(Call(c.id, c.module, (c.whole.name, c.whole.role) if c.whole else None, c.method) for c in calls),
-            tuple((*key, step) for key, step in self.graph.flow.edges.items()),
+            tuple((*key, next_id) for key, next_id in self.graph.flow.edges.items()),
             tuple(sorted(self.graph.flow.unrolled)),
             self._lenient_modules([*sites, *expanded]),
             factor_groups,
@@ -105,10 +107,12 @@ class _Planner:
         return self._add(Quantizer(f"{self.names[head]} output", head.module, spec, floor, ceiling, useful))
 
     def _arriving_grid(self, values: set[Value]) -> int | None:
+        """The quantizer whose grid these values are on already, if there is one."""
         origins = self.flow.origins(values)
         return self.outputs.get(origins[0]) if len(origins) == 1 else None
 
     def _inputs(self, node: Node) -> tuple[Input, ...]:
+        """The quantizer of each operand. Ops that read the same float value with the same settings share one."""
         slots = list(enumerate(node.inputs))
         if node.weight is not None:
             slots = slots[1:2] if node.weight.left else slots[:1]
@@ -125,7 +129,8 @@ class _Planner:
                 continue
             key = (frozenset(values), spec)
             if key not in self.shared_inputs:
-                name = f"{self.names[node]} input{f' {slot}' if len(slots) > 1 else ''}"
+                suffix = f" {slot}" if len(slots) > 1 else ""
+                name = f"{self.names[node]} input{suffix}"
                 self.shared_inputs[key] = self._add(Quantizer(name, node.module, spec))
             inputs.append(Input(slot, self.shared_inputs[key], own=True))
         return tuple(inputs)
@@ -208,7 +213,10 @@ class _Planner:
         return self._site(node, "float", self.placement.why_float(node))
 
     def _lenient_modules(self, quantized: list[Node]) -> tuple[str, ...]:
-        """Modules that the mapping leaves in float, and traced ones with no weight and nothing quantized."""
+        """The modules in which an op that no example reached may run in float.
+
+        They are those that the mapping leaves in float, and traced ones with no weight and nothing quantized.
+        """
         busy = {name for node in quantized for name in lineage(node.module)}
         busy |= {name for path, module in self.modules.items() if own_parameters(module) for name in lineage(path)}
         idle = {call.module for call in self.graph.calls.values()} - busy

@@ -8,7 +8,7 @@ from qat.engine.planning.plan import Input, Layer, Quantizer, Site, Sweep
 from qat.engine.tracing.graph import TracedRecurrence
 from qat.numerics.cells import GATES, points_of
 
-#: Past this, sigmoid and tanh are within half an 8-bit step of their limits, so a wider range only costs precision.
+#: Past this, sigmoid and tanh round to their limits in 8 bits, so a wider range only costs precision.
 SATURATED = 8.0
 _MATRICES = ("ih", "hh", "hr")
 
@@ -27,7 +27,7 @@ def plan_recurrence(
     matrices: list[Site] = []
     for index, weights in enumerate(traced.sweeps):
         layer, backward = divmod(index, traced.directions)
-        stem = f"{site.name} l{layer}{' reverse' * backward}"
+        stem = f"{site.name} l{layer} reverse" if backward else f"{site.name} l{layer}"
         if static and layer and traced.directions == 1:
             arriving = (Input(0, dict(sweeps[-1].points)["hidden_state"], own=False),)
         elif static and layer and not backward:

@@ -17,10 +17,12 @@ from qat.support.torch_private import own_children
 
 
 class Choice(NamedTuple):
+    """The qconfig that the mapping gives an op, and the rule that it comes from."""
+
     qconfig: QConfig | None
     #: For `describe`: the rule that chose it.
     rule: str
-    #: Whether the rule names this very op, which asks for it to be quantized even where it would not be.
+    #: Whether the rule names this op itself. The op is then quantized even if its neighbours are float.
     specific: bool = False
     is_global: bool = False
 
@@ -48,11 +50,13 @@ def _is_a(module: nn.Module, object_type: ObjectType) -> bool:
 
 
 def _is_single_op(module: nn.Module) -> bool:
-    """Whether the module is one of torch's own leaves, whose functional call is a detail of torch's."""
+    """Whether the module is one of torch's own leaf modules, such as `nn.ReLU`, and so stands for one op."""
     return not own_children(module) and type(module).forward.__module__.startswith("torch.nn.modules")
 
 
 class Rules:
+    """Finds the strongest rule of a mapping for each module and each traced op."""
+
     def __init__(self, mapping: QConfigMapping, modules: dict[str, nn.Module], graph: Graph) -> None:
         self.mapping, self.modules, self.graph = mapping, modules, graph
         self.op_types = {_op_name(kind): kind for kind in mapping.object_types}

@@ -28,5 +28,5 @@ def _in_the_same_place(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def install() -> None:
-    """Outside a prepared model's forward pass, this changes nothing."""
+    """Patches torch's checkpointing, once. Outside a prepared model's forward pass, this changes nothing."""
     wrap_recomputation(_in_the_same_place)

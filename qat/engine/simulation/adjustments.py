@@ -1,4 +1,4 @@
-"""What calibration finds besides ranges: per-channel factors, corrections of biases, and nudges to rounding."""
+"""What calibration finds besides ranges: equalization factors, bias corrections, and GPTQ's nudges to weights."""
 
 import math
 from collections import Counter
@@ -12,7 +12,8 @@ from qat.support.torch_private import version_of
 
 #: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
 VALUE, IS_SET = range(2)
-#: A nudge is as large as its weight, so only small layers get one. They are also the ones that rounding hurts most.
+#: A nudge takes as much memory as its weight, so only small layers get one. They are also the ones that rounding hurts
+#: most.
 MOST_NUDGED_WEIGHTS, MOST_NUDGED_INPUTS = 40_000, 512
 
 
@@ -25,14 +26,17 @@ def _tunes_rounding(site: Site, layer: Layer) -> bool:
 
 
 class Adjustments:
-    """They apply only while fake-quant is on, so the model's weights and its float function stay as they are."""
+    """The factors, bias corrections and nudges of one model, stored in one flat tensor.
+
+    They apply only while fake quantization is on, so the model's weights and its float function stay as they are.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         inner = plan.recurrent_matrices()
         sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
         layers = {site.id: site.layer for site in sites if site.layer and site.layer.scheme != "float16"}
-        #: By site: how many values its bias correction has, and how many its nudges to rounding.
+        #: By site: the size of its bias correction, and below, that of its nudge.
         self.correctable = {id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias}
         users = Counter(site.layer.weight for site in sites if site.layer)
         self.nudgeable = {
@@ -50,13 +54,13 @@ class Adjustments:
         self.read()
 
     def read(self) -> None:
-        """Takes the state in, so that a training step knows what applies without reading a tensor."""
+        """Unpacks the state into dicts, so that a forward pass knows what applies without waiting for the device."""
         firsts = torch.tensor([0, *self.sizes[:-1]]).cumsum(0).to(self.state.device)
         self.calibrated, *is_set = (self.state[firsts, IS_SET] > 0).tolist()
         with torch.inference_mode(False):
             pieces = (self.state[:, VALUE] / self.state[:, IS_SET]).split(self.sizes)[1:]
             values = [piece.clone() if known else None for piece, known in zip(pieces, is_set, strict=True)]
-        #: By quantizer, and by site.
+        #: Factors are by quantizer index. Corrections and nudges are by site id.
         self.factors: dict[int, Factors] = {}
         for index, quantizer in enumerate(self.plan.quantizers):
             if quantizer.factors and (factors := values[quantizer.factors[0]]) is not None:

@@ -23,13 +23,13 @@ from qat.support.torch_private import BatchNorm, forward_hooks, forward_pre_hook
 
 
 class ForwardPass(Walker):
-    """Does what is the same for every handler: looking sites up, in-place ops, and batch norm."""
+    """One call of a prepared model. It does what all handlers share: site lookup, in-place ops and batch norm."""
 
     def __init__(self, state: QuantizationState, handler: Handler) -> None:
         super().__init__(state, state.plan.caching)
         self.state, self.index, self.phases = state, state.index, state.phases
         self.handler = handler
-        #: The sites of the batch norms that their layer has folded in, and that the pass has yet to skip.
+        #: The site ids of the batch norms that were folded into their layer, and that the pass has yet to skip.
         self.folded: set[int] = set()
 
     def run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -86,6 +86,7 @@ class ForwardPass(Walker):
         return self._quantized(site, function, arguments)
 
     def _require_harmless(self, module: str, op: Op, label: str) -> None:
+        """Raises for an op that is not in the plan, unless it may safely run in float."""
         if module in self.index.lenient or label == ON_A_PARAMETER.get(op.name) or self.handler.allows_unknown(op):
             return
         place = f"module {module!r}" if module else "the top-level forward"
@@ -98,6 +99,7 @@ class ForwardPass(Walker):
         )
 
     def _quantized(self, site: Site, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """Runs a quantized site: its input quantizers, the op, and its output quantizer."""
         op, handler = arguments.op, self.handler
         in_place = function in IN_PLACE or arguments.get("inplace") is True
         target = arguments.get("input") if in_place else None
@@ -115,7 +117,9 @@ class ForwardPass(Walker):
                 arguments.set("input", arguments.get("input").clone())  # The op's backward reads its result.
             result = self._compute(site, function, arguments)
             if site.output is not None:
-                memory: Memory = "shared" if not op.fresh else "target" if in_place else "fresh"
+                memory: Memory = "shared"
+                if op.fresh:
+                    memory = "target" if in_place else "fresh"
                 result = handler.activation(site.output, result, memory)
 
         handler.after_site(site, result)
@@ -136,6 +140,7 @@ class ForwardPass(Walker):
         return output
 
     def _may_fold(self, fold: Fold) -> bool:
+        """Whether this call can fold the batch norm into the layer, which needs it to use its running statistics."""
         norm, frame = self.state.scopes[fold.module].module, self.frame
         assert frame is not None
         if fold.live and norm.training and not self.phases[fold.module].freeze_bn:

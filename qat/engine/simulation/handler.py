@@ -1,7 +1,7 @@
-"""What happens at the sites of a forward pass.
+"""Handlers, which decide what happens at the sites of a forward pass.
 
-`forward.py` finds the sites, and a handler does the work there. Training and evaluation use `Quantizing`.
-Calibration, analysis and export each bring a handler of their own, through `Simulation.handled_by`.
+`forward.py` finds the sites, and a handler does the work there. Training and evaluation use `Quantizing`. Calibration,
+analysis and export each bring a handler of their own, through `Simulation.handled_by`.
 """
 
 from abc import ABC, abstractmethod
@@ -15,21 +15,24 @@ from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
 
-#: Who else uses an activation's memory. `shared`: the model may, so it must stay as it is. `fresh`: nobody.
-#: `target`: it is the operand of an in-place op, which gets the result anyway.
+#: Whether an activation's memory may be overwritten. `shared`: no, since the model may still use it. `fresh`: yes,
+#: nothing else has it. `target`: yes, it is the operand of an in-place op, which gets the result anyway.
 Memory = Literal["shared", "fresh", "target"]
-#: From a quantizer's index and a tensor to that tensor on the quantizer's grid.
+#: Takes a quantizer's index and a tensor, and returns the tensor on that quantizer's grid.
 Quantize = Callable[[int, Tensor], Tensor]
 
 
 class LayerOutput(NamedTuple):
     value: Tensor
-    #: Whether the batch norm behind the layer is included, and so must not run again.
+    #: Whether the batch norm after the layer is included, and so must not run again.
     folded: bool = False
 
 
 class Handler(ABC):
-    """One is made for each forward pass. The three abstract methods are the work, and the rest has defaults."""
+    """The interface for the work at each site. Each forward pass gets a new handler.
+
+    A subclass implements `activation`, `layer` and `recurrent`. The other methods have defaults.
+    """
 
     #: Whether `activation` is also called for an input that is already on its grid, which changes no value.
     requantizes = False
@@ -40,7 +43,7 @@ class Handler(ABC):
 
     @abstractmethod
     def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
-        """Computes an op with a weight. `may_fold`: the batch norm behind it could be folded in, in this call."""
+        """Computes an op with a weight. `may_fold`: the batch norm after it could be folded in, in this call."""
 
     @abstractmethod
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
@@ -51,7 +54,7 @@ class Handler(ABC):
         return False
 
     def after_site(self, site: Site, result: Any) -> None:  # noqa: B027
-        """Is shown the result of every quantized site."""
+        """Called with the result of every quantized site."""
 
     def write_back(self, target: Tensor, result: Tensor) -> Tensor:
         """Ends an in-place op whose result was computed elsewhere."""
@@ -62,7 +65,7 @@ class Handler(ABC):
         return False
 
     def finish(self, output: Any) -> Any:
-        """Is given the output of the pass, and returns it."""
+        """Called with the model's output when the pass ends. Returns the output that the caller gets."""
         return output
 
     def for_recomputation(self) -> "Handler":
@@ -71,7 +74,7 @@ class Handler(ABC):
 
 
 class Wrapper(Handler):
-    """Hands everything on to another handler. A subclass overrides what it wants to see or change."""
+    """A handler that delegates to another. A subclass overrides what it wants to see or change."""
 
     def __init__(self, inner: Handler) -> None:
         self.inner, self.requantizes = inner, inner.requantizes

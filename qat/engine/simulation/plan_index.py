@@ -1,4 +1,4 @@
-"""A plan's lookups, as a forward pass needs them."""
+"""Lookup tables for a plan."""
 
 import math
 from typing import Any
@@ -15,8 +15,11 @@ def _bounds(low: float | None, high: float | None) -> tuple[float, float]:
 
 
 class PlanIndex:
+    """The plan, rearranged once into the dicts and lists that a forward pass reads at every op."""
+
     def __init__(self, plan: Plan) -> None:
         self.flow = Flow(plan.edges, plan.unrolled)
+        #: The sites that a handler has work at, by id.
         self.active = {site.id: site for site in plan.sites if site.status not in ("float", "keeps_range")}
         #: A module that is called directly runs as its first traced call.
         self.entries = {scope_key(call.module, call.method): call.id for call in reversed(plan.calls)}
@@ -25,9 +28,10 @@ class PlanIndex:
         self.lenient = frozenset(plan.lenient)
         self.quantizer_modules = [quantizer.module for quantizer in plan.quantizers]
 
-        #: What has a range, and under which name: the quantizers, then the weights that have an observer.
+        #: Everything that has a range, and its name: the quantizers, then the weights that have an observer.
         self.observed: list[Observed] = []
         self.observed_names = [quantizer.name for quantizer in plan.quantizers]
+        #: By site id: the index of its weight in `observed`.
         self.weight_entries: dict[int, int] = {}
         for quantizer in plan.quantizers:
             clamp, useful = _bounds(quantizer.floor, quantizer.ceiling), _bounds(*quantizer.useful)

@@ -34,10 +34,12 @@ def matrices_of(state: QuantizationState, site: Site | None, call: RecurrentCall
 
 
 class Quantizing(Handler):
-    """Rounds activations and weights as each module's phase says, with the ranges as they are when it is made.
+    """Fake-quantizes activations and weights, and observes them, as each module's phase says.
+
+    It uses the ranges as they are when it is created.
 
     Args:
-        state: That of the prepared model.
+        state: The prepared model's state.
         observing: Whether this pass collects extremes, and gives learned ranges a gradient.
         corrections: Bias corrections by site, in place of those that calibration stored.
     """
@@ -49,7 +51,7 @@ class Quantizing(Handler):
         self.grids, self.scales = state.ranges.grids()
         self.factors = state.adjustments.factors
         self.corrections = state.adjustments.corrections if corrections is None else corrections
-        #: A recomputation does not observe, but it does learn.
+        #: These differ only when activation checkpointing recomputes: that observes nothing, but needs gradients.
         self.observing = self.learning = observing
         #: By range: the (-min, max) of this pass.
         self.found: dict[int, Tensor] = {}
@@ -65,21 +67,22 @@ class Quantizing(Handler):
     def finish(self, output: Any) -> Any:
         if self.found:
             self.state.ranges.collect(self.found)
-        steps = self.state.range_steps
-        if steps is not None and self.observing and not self.has_learned and torch.is_grad_enabled():
-            return learned_ranges.with_zero_gradient(output, steps)
+        updates = self.state.range_steps
+        if updates is not None and self.observing and not self.has_learned and torch.is_grad_enabled():
+            return learned_ranges.with_zero_gradient(output, updates)
         return output
 
     def _note(self, entry: int, found: Tensor) -> None:
+        """Merges (-min, max) into what this pass has found for that range."""
         self.found[entry] = torch.maximum(self.found[entry], found) if entry in self.found else found
 
     def _learned_ends(self, entry: int | None, phase: Phase) -> Tensor | None:
         """The rows of the parameter that takes a learned range's gradient. None unless that range is learning."""
         if entry is None or entry not in self.index.learned or not (self.learning and phase.observe):
             return None
-        steps: Any = self.state.range_steps
+        updates: Any = self.state.range_steps
         self.has_learned = True
-        return steps[self.state.ranges.rows(entry)].float() if torch.is_grad_enabled() else None
+        return updates[self.state.ranges.rows(entry)].float() if torch.is_grad_enabled() else None
 
     # Activations
 
@@ -128,7 +131,7 @@ class Quantizing(Handler):
         self._note(self.index.weight_entries[site.id], weighted.weight_extremes(site.layer, weight, gain))
 
     def batch_norm_affine(self, site: Site, folds: bool) -> tuple[Tensor, Tensor] | None:
-        """(gain, shift) of the batch norm behind the layer. Per-channel scales need that only to fold it."""
+        """(gain, shift) of the batch norm after the layer. Per-channel scales need that only to fold it."""
         layer = site.layer
         if layer is None or layer.fold is None or (layer.spec.per_channel and not folds):
             return None
@@ -146,14 +149,16 @@ class Quantizing(Handler):
     ) -> weighted.Operands:
         """The layer's weight and bias as they are about to be rounded, with their scales."""
         assert site.layer is not None
-        ranges, entry = self.state.ranges, self.index.weight_entries.get(site.id)
+        ranges = self.state.ranges
+        entry = self.index.weight_entries.get(site.id)
         observed = None if entry is None else ranges.bounds(ranges.rows(entry))
         # With an input of more than 8 bits the layer runs in float, so its bias needs no int32 grid.
         has_int8_input = site.inputs and not self.state.plan.quantizers[site.inputs[0].quantizer].spec.wide
         input_scale = self.scales[site.inputs[0].quantizer] if has_int8_input else None
         if (correction := self.corrections.get(site.id)) is not None:
             bias = (correction if bias is None else bias + correction).to(weight.dtype)
-        affine, nudge = self.batch_norm_affine(site, folds), self.state.adjustments.nudges.get(site.id)
+        affine = self.batch_norm_affine(site, folds)
+        nudge = self.state.adjustments.nudges.get(site.id)
         operands = weighted.resolve(
             site.layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed, nudge
         )

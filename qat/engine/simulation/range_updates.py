@@ -1,4 +1,4 @@
-"""When the ranges move: once per optimizer step, with no call from the user."""
+"""Updates the ranges once per optimizer step, through optimizer hooks, so that the user has nothing to call."""
 
 import functools
 import itertools
@@ -34,14 +34,14 @@ def _tell_all(method: Any, optimizer: Optimizer) -> None:
 
 
 class RangeUpdates:
-    """Decides when one model's ranges take in the extremes that its forward passes have collected."""
+    """Decides when the extremes that a model's forward passes have collected are applied to its ranges."""
 
     def __init__(self, state: QuantizationState) -> None:
         self.state = state
         self._start()
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        """A copy of the model is not driven by whatever drove the original."""
+        """A copy of the model starts afresh, since the original's optimizer or callback does not train it."""
         self.state = attributes["state"]
         self._start()
 
@@ -65,10 +65,10 @@ class RangeUpdates:
 
     def commit(self, *, widen: bool = False, restart: bool = False) -> None:
         """Moves the ranges now. See `Ranges.commit` for the arguments."""
-        steps, moves = self.state.range_steps, None
-        if steps is not None:
-            moves = learned_ranges.GAIN * steps.detach().float()
-            steps.data.zero_()
+        updates, moves = self.state.range_steps, None
+        if updates is not None:
+            moves = learned_ranges.GAIN * updates.detach().float()
+            updates.data.zero_()
         if self.state.index.observed:
             self.state.ranges.commit(widen=widen, restart=restart, moves=moves)
 
@@ -77,13 +77,13 @@ class RangeUpdates:
         return any(id(parameter) in held for parameter in self.state.root.parameters())
 
     def before_step(self, optimizer: Optimizer) -> None:
-        steps = self.state.range_steps
-        if steps is None or not self.is_trained_by(optimizer):
+        updates = self.state.range_steps
+        if updates is None or not self.is_trained_by(optimizer):
             return
         if not self._manual:
-            learned_ranges.join(optimizer, steps)
+            learned_ranges.join(optimizer, updates)
         if not self.state.observes:
-            steps.data.zero_()
+            updates.data.zero_()
 
     def after_step(self, optimizer: Optimizer) -> None:
         if not self._manual and self.state.observes and self.is_trained_by(optimizer):

@@ -1,7 +1,7 @@
-"""Simulates a recurrent layer step by step.
+"""Simulates a recurrent layer one time step at a time, so that the values inside it can be quantized.
 
-Sequences are laid out as torch packs them, step after step with the longest first, so there is no padding to leak
-into a range or a state.
+Sequences are laid out as torch packs them: (rows, features), by time step, with the longest sequence first. So there is
+no padding that could leak into a range or a state.
 """
 
 import itertools
@@ -18,11 +18,13 @@ from qat.engine.simulation.handler import Quantize
 from qat.numerics.cells import Cell
 from qat.numerics.fast.stepwise import StepwiseLinear
 
-#: Puts the input of a matrix's site on its grid, unless it arrives there.
+#: Takes a matrix's site id and its input, and quantizes the input unless it is on its grid already.
 Feed = Callable[[int, Tensor], Tensor]
 
 
 class TensorCell(Cell):
+    """A cell whose values are tensors of shape (batch, features)."""
+
     def split(self, gates: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return gates.split([width * gates.shape[1] // sum(widths) for width in widths], dim=1)
 
@@ -54,12 +56,12 @@ def _reversal(rows: Sequence[int], device: torch.device) -> Tensor:
     """The permutation that reverses each sequence within its own length. It is its own inverse."""
     starts = torch.tensor([0, *itertools.accumulate(rows)])
     active = torch.arange(rows[0]) < torch.tensor(rows)[:, None]
-    step, sequence = active.nonzero(as_tuple=True)
-    return (starts[active.sum(0)[sequence] - 1 - step] + sequence).to(device)
+    time_step, sequence = active.nonzero(as_tuple=True)
+    return (starts[active.sum(0)[sequence] - 1 - time_step] + sequence).to(device)
 
 
 def _sweep(cell: Cell, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """(the hidden state of every step, the last state of each sequence)."""
+    """Runs the cell over time. Returns (the hidden states of all time steps, the last state of each sequence)."""
     state = (cell.at("hidden_state", state[0]), *state[1:])
     outputs, ended = [], []
     for x in inputs:
@@ -72,9 +74,10 @@ def _sweep(cell: Cell, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tup
 
 
 def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quantize: Quantize, feed: Feed) -> Any:
-    """What the op returns, computed from these matrices."""
+    """What the recurrent op returns, computed with these weight matrices, which are listed by sweep."""
     x = call.input.transpose(0, 1) if call.batch_first else call.input
     leading = x.shape[:-1]
+    # `rows` is the batch size of each time step.
     if call.batch_sizes is not None:
         rows = call.batch_sizes.tolist()
     else:
@@ -90,8 +93,9 @@ def simulate(site: Site, call: RecurrentCall, matrices: list[list[Tensor]], quan
         order = reversal if index % call.directions else None
         tensors = SweepTensors(tuple(matrices[index]), call.sweeps[index].biases)
         cell = _TrainingCell(call.kind, site.sweeps[index], tensors, rows, quantize, feed)
-        all_steps_at_once = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
-        inputs = all_steps_at_once(x if order is None else x.index_select(0, order))
+        # The input does not depend on the state, so one product covers all the time steps.
+        input_layer = StepwiseLinear(tensors.matrices[0], tensors.biases[0], [len(x)])
+        inputs = input_layer(x if order is None else x.index_select(0, order))
         first_state = [each if call.is_cell else each[index] for each in call.state]
         output, last_state = _sweep(cell, inputs.split(rows), first_state)
         return output if order is None else output.index_select(0, order), last_state

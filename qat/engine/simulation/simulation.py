@@ -1,4 +1,4 @@
-"""What `prepare` attaches to a model."""
+"""`Simulation`: the object that `prepare` attaches to a model to run it with fake quantization."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ from qat.support.torch_private import (
 )
 
 ATTRIBUTE = "_qat"
-#: The ranges and the adjustments are buffers too, so that weight averaging takes them along.
+#: The ranges and the adjustments are buffers too, so that weight averaging includes them.
 BUFFERS = ("_qat_ranges", "_qat_adjustments")
 #: Gets the scope and the arguments of a call from outside the model, and a function that runs that call.
 Interceptor = Callable[[Scope, Example, Callable[[], Any]], Any]
@@ -81,15 +81,15 @@ class Simulation(QuantizationState):
         self._move_to(next((p.device for p in self.root.parameters()), torch.device("cpu")))
         hide_ranges_from_ddp(self.root, "")
         if self.index.learned:
-            steps = nn.Parameter(torch.zeros_like(self.ranges.state[:, :2]))
-            self.root.register_parameter(learned_ranges.PARAMETER, steps)
+            updates = nn.Parameter(torch.zeros_like(self.ranges.state[:, :2]))
+            self.root.register_parameter(learned_ranges.PARAMETER, updates)
 
     def remove_on_detach(self, removable: Any) -> None:
         """Takes a hook's handle, or anything else that has `remove`."""
         self._removables.append(removable)
 
     def detach(self) -> None:
-        """Leaves the plain float model."""
+        """Undoes `attach`, which leaves the plain float model."""
         for removable in (*self.scopes.values(), *self._removables):
             removable.remove()
         for name in (ATTRIBUTE, *BUFFERS):
@@ -112,7 +112,7 @@ class Simulation(QuantizationState):
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A scope calls this when its module is called from outside the model."""
         if scope.key not in self.index.entries:
-            return scope.forward(*args, **kwargs)  # It is no part of the traced model: a loss network, say.
+            return scope.forward(*args, **kwargs)  # Not part of the traced model, such as a loss network.
         if self._interceptor is not None:
             return self._interceptor(scope, Example(args, kwargs), lambda: self._run(scope, args, kwargs))
         return self._run(scope, args, kwargs)
@@ -125,7 +125,7 @@ class Simulation(QuantizationState):
         return ForwardPass(self, handler).run(scope, args, kwargs)
 
     def _catch_up(self, observing: bool) -> None:
-        """Takes in what has happened to the model since its last forward pass."""
+        """Reacts to what has happened to the model since its last forward pass."""
         activation_checkpointing.install()
         Kernel.training = torch.is_grad_enabled() and observing
         if self.adjustments.version != version_of(self.adjustments.state):
@@ -186,7 +186,7 @@ class Simulation(QuantizationState):
         self.range_updates.set_manual(scheduled)
 
     def observe_in_eval(self, on: bool) -> None:
-        """For a training step of a model that is in eval mode, as pretrained ones often are."""
+        """Lets eval mode observe, for training a model that is in eval mode, as pretrained ones often are."""
         self._observes_in_eval = on
 
     def freeze(self) -> None:
@@ -197,7 +197,10 @@ class Simulation(QuantizationState):
 
 
 def hide_ranges_from_ddp(wrapped: nn.Module, path: str) -> None:
-    """Ranks agree on the ranges already. `path` is the prepared module's name in what DDP wraps."""
+    """Stops DDP from broadcasting the ranges and the adjustments, on which the ranks agree already.
+
+    `path` is the prepared module's name inside `wrapped`, the module that DDP wraps.
+    """
     hide_from_ddp(wrapped, (join(path, name) for name in BUFFERS))
 
 

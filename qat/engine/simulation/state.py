@@ -24,7 +24,7 @@ class QuantizationState:
     Args:
         root: The prepared module.
         plan: Its plan.
-        scopes: Those of its modules and of their helper methods, by key.
+        scopes: The scopes of its modules and of their helper methods, by key.
     """
 
     def __init__(self, root: nn.Module, plan: Plan, scopes: dict[str, Scope]) -> None:
@@ -37,16 +37,16 @@ class QuantizationState:
 
     @property
     def phases(self) -> Mapping[str, Phase]:
-        """By module name. Every change makes a new mapping, so one that is the same object has not changed."""
+        """Each module's phase, by name. Every change makes a new mapping, so `is` tells whether it has changed."""
         return self._phases
 
     def load_phases(self, phases: Mapping[str, Phase]) -> None:
-        """Takes these phases as they are, on this rank alone."""
+        """Sets these phases on this rank alone, with no collective."""
         self._phases = {**self._phases, **phases}
 
     def set_phases(self, phases: Mapping[str, Phase]) -> None:
-        """With many ranks, freezing BN is a collective: all take rank 0's statistics, as DDP has them."""
-        freezing = [name for name, phase in phases.items() if phase.freeze_bn > self._phases[name].freeze_bn]
+        """Sets these phases. Freezing BN is a collective: all ranks take rank 0's statistics, as under DDP."""
+        freezing = [name for name, phase in phases.items() if not self._phases[name].freeze_bn and phase.freeze_bn]
         self.load_phases(phases)
         self.share_statistics(freezing)
 
@@ -79,7 +79,7 @@ class QuantizationState:
 
     @property
     def range_steps(self) -> nn.Parameter | None:
-        """The parameter through which learned ranges get their updates, if there are any."""
+        """The parameter that holds the next optimizer step of the learned ranges. None if no range is learned."""
         return own_parameters(self.root).get(learned_ranges.PARAMETER) if self.index.learned else None
 
     @property

@@ -1,4 +1,4 @@
-"""Simulates a weighted op: folds batch norm, and puts the weight and the bias on their grids."""
+"""Simulates an op with a weight: folds batch norm, and fake-quantizes the weight and the bias."""
 
 import math
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from qat.numerics.grid import MIN_SCALE, affine_grid
 
 
 class Operands(NamedTuple):
-    """A layer's float weight and bias, folded if they are to be, with their scales."""
+    """A layer's float weight and bias just before rounding, with BN folded in where that applies, and their scales."""
 
     weight: Tensor
     bias: Tensor | None
@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     bias_scale: Tensor | None = None
     #: The factors of the input's channels, which `weight` has been multiplied by.
     factors: Factors | None = None
-    #: What takes the gradient of learned scales.
+    #: The tensor that receives the gradient of learned scales.
     ends: Tensor | None = None
 
 
@@ -61,7 +61,22 @@ def resolve(
     observed: tuple[Tensor, Tensor, Tensor] | None,
     nudge: Tensor | None,
 ) -> Operands:
-    """`affine` is the batch norm that follows, and `observed` the bounds from the weight's observer."""
+    """Applies the nudge and BN folding to a layer's weight and bias, and computes their scales.
+
+    BN folding (Jacob et al. 2018, arXiv:1712.05877) gives `weight * gain` and `bias * gain + shift`. The paper folds
+    throughout training. We fold only once BN uses its running statistics. Until then BN runs as usual, which rounds
+    alike because per-channel quantization commutes with BN's gain.
+
+    Args:
+        layer: The layer's entry in the plan.
+        weight: Output channels first, and already multiplied by the equalization factors.
+        bias: Shape (output channels,), with its bias correction.
+        affine: (gain, shift) of the batch norm that follows.
+        folds: Whether to fold that batch norm in this call.
+        input_scale: The scale of the layer's int8 input. With it, the bias gets an int32 grid.
+        observed: (low, high, seen) from the weight's observer. Without it, the scale comes from the present absmax.
+        nudge: GPTQ's offset to the weight, flattened.
+    """
     unfolded = weight
     if nudge is not None:
         weight = weight + nudge.view(layer.shape).to(weight.dtype)
@@ -77,13 +92,17 @@ def resolve(
     peaks = own_peaks if magnitude is None else own_peaks * magnitude
     if observed is not None:
         low, high, seen = observed
-        kept, seen = (each.repeat_interleave(len(peaks) // len(seen)) for each in (torch.maximum(-low, high), seen))
-        peaks = torch.where(seen, kept * magnitude if magnitude is not None and layer.spec.per_channel else kept, peaks)
+        rows_per_range = len(peaks) // len(seen)
+        observed_peaks = torch.maximum(-low, high).repeat_interleave(rows_per_range)
+        if magnitude is not None and layer.spec.per_channel:
+            observed_peaks = observed_peaks * magnitude  # A per-channel observer sees the unfolded weight.
+        peaks = torch.where(seen.repeat_interleave(rows_per_range), observed_peaks, peaks)
     if layer.fold is not None and not folds:
-        # The batch norm runs after us, so the bias is not yet the one that is exported.
+        # BN still runs separately, so this is not the bias that is exported, and it stays in float.
         scale = weights.weight_scale(peaks, layer.spec, layer.blocks, None, None)
         if magnitude is not None:
-            # The folded grid, seen from before the fold. The cap keeps a channel with gamma near 0 learning.
+            # Divide by BN's gain, so that rounding here equals rounding the folded weight. The cap keeps a channel
+            # whose gamma is near 0 from rounding to all zeros, so that it can still learn.
             scale = torch.minimum(scale / magnitude, own_peaks).clamp(min=MIN_SCALE)
         return Operands(weight, bias, scale)
     scale = weights.weight_scale(peaks, layer.spec, layer.blocks, bias, input_scale)
@@ -91,6 +110,7 @@ def resolve(
 
 
 def simulated_weight(layer: Layer, operands: Operands) -> Tensor:
+    """The fake-quantized weight, divided by the equalization factors again so that it fits the unscaled input."""
     if operands.scale is None:
         return weights.fake_float16(operands.weight)
     weight = weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec, operands.ends)
@@ -103,29 +123,33 @@ def simulated_bias(operands: Operands) -> Tensor | None:
 
 
 def simulate(layer: Layer, call: LayerCall, operands: Operands) -> Tensor:
+    """The layer's output, computed in float from fake-quantized operands."""
     dynamic = layer.scheme == "dynamic" and call.input.numel() > 0
     input = fake_quantize_dynamically(call.input) if dynamic else call.input
     return call.run(input, simulated_weight(layer, operands), simulated_bias(operands))
 
 
 def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Tensor | None) -> Tensor | None:
-    """What `simulate` gives, sooner and keeping less for backward. None where that does not apply.
+    """The result of `simulate` from real int8 kernels, which are faster and save less for backward.
 
-    `grid` is that of a static layer's input.
+    Returns None where they do not apply. `grid` is that of a static layer's input, and None for a dynamic layer.
     """
-    x, weight, scale, geometry = call.input, operands.weight, operands.scale, call.geometry()
+    x, weight, scale = call.input, operands.weight, operands.scale
+    geometry = call.geometry()
     if layer.scheme not in ("static", "dynamic") or scale is None or not (call.is_product or geometry):
         return None
     if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):
         return None
     if grid is None:
-        x, grid = fake_quantize_dynamically(x), torch.stack(affine_grid(*torch.aminmax(x.detach()), 255.0))
+        grid = torch.stack(affine_grid(*torch.aminmax(x.detach()), 255.0))
+        x = fake_quantize_dynamically(x)
     elif operands.factors is not None:
         x = x / operands.factors.over(x)
     if (codes := integer_forward.encode(x, grid)) is None:
         return None
     spec, limits = layer.spec, layer.spec.integer_range
     if spec.observer == "learned" or spec.group_size is not None:
-        weight, limits = weights.fake_quantize_weight(weight, scale, spec, operands.ends), (-128, 127)
+        weight = weights.fake_quantize_weight(weight, scale, spec, operands.ends)
+        limits = (-128, 127)
     output = integer_forward.integer_layer(x, codes, weight, scale, limits, simulated_bias(operands), geometry)
     return call.finish_product(output)

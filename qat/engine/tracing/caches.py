@@ -35,4 +35,5 @@ class SiteLog(Walker):
 
 
 def differing_scopes(first: SiteLog, later: SiteLog) -> frozenset[str]:
+    """The keys of the scopes that ran different ops in the two passes."""
     return frozenset(key for key in {*first.labels, *later.labels} if first.labels[key] != later.labels[key])

@@ -13,6 +13,8 @@ Value = tuple[int, int]
 
 @dataclass
 class TracedWeight:
+    """An op's weight. `shape` has the output channels first, and `left` marks the left operand of a product."""
+
     name: str
     shape: tuple[int, ...]
     left: bool
@@ -28,6 +30,8 @@ class TracedRecurrence:
 
 @dataclass
 class TracedBatchNorm:
+    """A batch norm that can be folded. `dimensions` is its input's rank; for the rest, see `plan.Fold`."""
+
     tensors: tuple[str | None, ...]
     eps: float
     dimensions: int
@@ -36,6 +40,8 @@ class TracedBatchNorm:
 
 @dataclass
 class TracedCall:
+    """One place where a module is called. `whole` is the op that stands for all of it, if any."""
+
     id: int
     module: str
     parent: int | None
@@ -46,6 +52,8 @@ class TracedCall:
 
 @dataclass(eq=False)
 class Node:
+    """One op at one place in the model's code, with what tracing saw of it."""
+
     id: int
     name: str
     op: Op | None = None
@@ -63,14 +71,14 @@ class Node:
     kept: bool = False
     #: Computed from parameters and constants alone.
     constant: bool = False
-    #: Takes infinities or very negative numbers, as attention masks are.
+    #: It reads -inf or very negative numbers, as in an attention mask.
     masking: bool = False
     #: An output that can be quantized is a single float tensor.
     single_output: bool = True
     dimensions: int = 0
-    #: Of its first output, in eval mode.
+    #: The shape of its first output, in eval mode.
     shape: tuple[int, ...] = ()
-    #: Whether it is a mean that leaves the batch and the channels apart.
+    #: Whether it is a mean over spatial axes only, and not over the batch or the channels.
     spatial: bool = False
     weight: TracedWeight | None = None
     recurrence: TracedRecurrence | None = None
@@ -99,6 +107,8 @@ class Node:
 
 @dataclass
 class Graph:
+    """The traced ops and module calls by id, and the state machine that finds them in a forward pass."""
+
     nodes: dict[int, Node] = field(default_factory=dict)
     calls: dict[int, TracedCall] = field(default_factory=dict)
     flow: Flow = field(default_factory=Flow)

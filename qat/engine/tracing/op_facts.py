@@ -22,6 +22,7 @@ MASK_LEVEL = -9000.0
 def inspect_site(
     node: Node, function: Callable[..., Any], arguments: Arguments, origins: Origins, module: nn.Module, in_eval: bool
 ) -> None:
+    """Records on the node what this call shows about the op's weight, bounds or batch norm."""
     role = arguments.op.role
     if role == "weighted" and (in_eval or not node.in_eval):
         node.weight = _weight(function, arguments, origins)
@@ -58,7 +59,7 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
         return None
     if row.kind == "product" and (weight.dim() != 2 or origins.of(input).weight is not None):
         return None
-    # A fixed matrix, such as a grid of coordinates or a filter bank, cannot learn to live with rounding.
+    # A fixed matrix, such as a grid of coordinates or a filter bank, cannot adapt to rounding in training.
     if row.either_side and weight_name not in origins.parameters:
         return None
     shape = tuple(LayerCall(function, arguments, left).weight.shape)
@@ -85,6 +86,6 @@ def _batch_norm(arguments: Arguments, module: nn.Module) -> TracedBatchNorm | No
     if arguments.get("training") or any(t is not None and id(t) not in owned for t in tensors):
         return None
     names = tuple(None if tensor is None else owned[id(tensor)] for tensor in tensors)
-    # A BN module that the model holds in eval mode today may be let loose later.
+    # A BN module that the model keeps in eval mode now may be put in train mode later.
     live = isinstance(module, BatchNorm)
     return TracedBatchNorm(names, float(arguments.get("eps", 1e-5)), arguments.get("input").dim(), live)

@@ -14,6 +14,8 @@ CONSTANT = 0
 
 @dataclass(frozen=True)
 class Origin:
+    """Which output of which node a tensor is, and the tensor's version counter at that time."""
+
     value: Value
     version: int
     #: The parameter or buffer that the tensor is, or is computed from without any input.
@@ -21,6 +23,8 @@ class Origin:
 
 
 class Origins:
+    """The origin of every living tensor. It holds them weakly, so tracing keeps no activation alive."""
+
     def __init__(self, root: nn.Module) -> None:
         self.root = root
         self.known: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -28,7 +32,7 @@ class Origins:
         self._name_weights()
 
     def rank(self, weight: str) -> tuple[bool, bool]:
-        """Orders the names that a computed weight could go by: a parameter's, a buffer's, none."""
+        """Ranks the names that a computed weight could take: a parameter's over a buffer's, and that over none."""
         return weight in self.parameters, bool(weight)
 
     def living_nodes(self) -> set[int]:
@@ -54,5 +58,6 @@ class Origins:
         return self.known[tensor]
 
     def changed_through_alias(self, tensor: Tensor) -> bool:
+        """Whether an activation was changed in place through a view, since the op that made it."""
         origin = self.of(tensor)
         return origin.weight is None and origin.version != version_of(tensor)

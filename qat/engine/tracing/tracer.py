@@ -34,7 +34,10 @@ def _positions(code: CodeType) -> list[Any]:
 
 
 def _source_location() -> tuple[Any, ...]:
-    """Where in the running module's code we are. Only tracing may ask: it is slow and does not compile."""
+    """The call stack from the module's `forward` down to here.
+
+    It is slow and does not compile, so only tracing uses it.
+    """
     location = []
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not Scope.forward.__code__:
@@ -45,6 +48,8 @@ def _source_location() -> tuple[Any, ...]:
 
 
 class Tracer(Walker):
+    """Records the ops of the forward passes that it follows, and builds `graph` from them."""
+
     def __init__(self, root: nn.Module, caching: frozenset[str]) -> None:
         super().__init__(self, caching)
         self.graph = Graph({CONSTANT: Node(CONSTANT, "constant", constant=True)}, caching=caching)
@@ -52,8 +57,9 @@ class Tracer(Walker):
         self.in_eval = True
         self.ids = itertools.count(1)
         self.identities: dict[Any, int] = {}
-        self.steps_at: dict[Any, set[int]] = {}
-        #: For each call, its latest step that had weights. The ops after it belong to that layer.
+        #: By place in the source: the site or call ids that it has produced.
+        self.ids_at: dict[Any, set[int]] = {}
+        #: For each call, its latest site or call id that had weights. The ops after it belong to that layer.
         self.anchors: dict[int | None, int] = {}
         self.op_counts: Counter[tuple[int | None, str]] = Counter()
 
@@ -67,47 +73,53 @@ class Tracer(Walker):
         return output
 
     def note_kept_results(self) -> None:
+        """Marks the nodes whose results are still alive after the forward pass."""
         if any(self.graph.nodes[node].weight for node in self.origins.living_nodes()):
             gc.collect()  # Garbage in a reference cycle is not kept.
         for node in self.origins.living_nodes():
             self.graph.nodes[node].kept = True
 
     def _identify(self, *identity: Any) -> int:
+        """The id for this key, which is new the first time that the key is seen."""
         if identity not in self.identities:
             self.identities[identity] = next(self.ids)
         return self.identities[identity]
 
-    def _step(self, label: str, weights: Any = None) -> int:
-        """Follows the flow as a run will. Off its edges, the source tells a loop from a new step."""
+    def _advance(self, label: str, weights: Any = None) -> int:
+        """The site or call id that comes next, found by following the edges as a forward pass will.
+
+        Where there is no edge yet, one is added. The source location then tells a loop, which returns to a known id,
+        from a new site or call.
+        """
         frame, flow = self.frame, self.graph.flow
         assert frame is not None and frame.state is not None
-        step = flow.edges.get((frame.state, frame.training, label))
-        if step is None:
+        id = flow.edges.get((frame.state, frame.training, label))
+        if id is None:
             place = (frame.call, label, _source_location())
-            step = self._identify(place, weights or self.anchors.get(frame.call))
-            flow.add(frame.state, frame.training, label, step)
-            repeats = self.steps_at.setdefault(place, set())
-            repeats.add(step)
+            id = self._identify(place, weights or self.anchors.get(frame.call))
+            flow.add(frame.state, frame.training, label, id)
+            repeats = self.ids_at.setdefault(place, set())
+            repeats.add(id)
             if weights is None and len(repeats) > 1:
-                flow.unrolled |= repeats if len(repeats) == 2 else {step}
+                flow.unrolled |= repeats if len(repeats) == 2 else {id}
         if weights is not None:
-            self.anchors[frame.call] = step
-        frame.state = step
-        return step
+            self.anchors[frame.call] = id
+        frame.state = id
+        return id
 
     def open(self, scope: Scope) -> tuple[int, Op | None]:
         if self.frame is None:
-            step = self._identify("entry", scope.key)
+            id = self._identify("entry", scope.key)
         else:
             has_weights = next(scope.module.parameters(), None) is not None
-            step = self._step(module_label(scope.key), (scope.key,) if has_weights else None)
+            id = self._advance(module_label(scope.key), (scope.key,) if has_weights else None)
         parent = self.frame.call if self.frame else None
         whole = whole_module_op(scope.module) if scope.method == "forward" else None
-        traced = TracedCall(step, scope.name, parent, whole, scope.method)
-        call = self.graph.calls.setdefault(step, traced)
+        traced = TracedCall(id, scope.name, parent, whole, scope.method)
+        call = self.graph.calls.setdefault(id, traced)
         call.in_eval |= self.in_eval
-        self.anchors.pop(step, None)
-        return step, call.whole
+        self.anchors.pop(id, None)
+        return id, call.whole
 
     def _node(self, id: int, name: str, op: Op | None = None) -> Node:
         if id not in self.graph.nodes:
@@ -125,7 +137,7 @@ class Tracer(Walker):
         if op.role in ("weighted", "recurrent"):
             known = [(self.origins.of(t).weight, t) for t in tensors_in((arguments.args, arguments.kwargs))]
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
-        node = self._node(self._step(label, weights), op.name, op)
+        node = self._node(self._advance(label, weights), op.name, op)
         inspect_site(node, function, arguments, self.origins, self.frame.scope.module, self.in_eval)
         if op.role == "batch_norm" and arguments.get("running_mean") is not None:
             arguments.set("training", False)  # An example of one sample has no batch statistics.
@@ -158,6 +170,7 @@ class Tracer(Walker):
         return [self.origins.of(t) for t in operands], [self.origins.of(t) for t in tensors]
 
     def _record(self, node: Node, reads: tuple[list[Any], list[Any]], result: Any) -> Any:
+        """Connects the node to the origins that `_read` gave, and makes it the origin of its result."""
         operands, sources = reads
         for origin in sources:
             node.sources.add(origin.value[0])
