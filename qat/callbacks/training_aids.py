@@ -15,6 +15,7 @@ from qat.config.qconfig import FEW_BITS
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.simulation import Simulation
+from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.overriding import overriding
@@ -78,7 +79,7 @@ class Tuner:
         if self.distills and self.teacher is None:
             self._make_teacher(trainer)
         if self.calibrates or self.reestimates:
-            self.in_step.enter_context(torch.compiler.set_stance("force_eager"))
+            self.in_step.enter_context(eagerly())
         if self.calibrates or self.reestimates or self.distills:
             module = trainer.lightning_module
             step = functools.partial(self._step, trainer, module.training_step)

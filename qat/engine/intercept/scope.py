@@ -13,8 +13,10 @@ from qat.support.torch_private import BatchNorm, compiled_inside, own_children
 
 
 class _Thread(threading.local):
-    #: The `Walker` of the forward pass that this thread is in, if any.
-    walker: Any = None
+    def __init__(self) -> None:
+        #: The `Walker` of the forward pass that this thread is in, if any.
+        #: It has no default on the class: `torch.compile` in torch 2.11 would read that, not the thread's value.
+        self.walker: Any = None
 
 
 current = _Thread()

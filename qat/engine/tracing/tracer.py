@@ -22,6 +22,7 @@ from qat.engine.tracing.caches import SiteLog, differing_scopes
 from qat.engine.tracing.graph import Graph, Node, TracedCall
 from qat.engine.tracing.op_facts import inspect_site
 from qat.engine.tracing.origins import CONSTANT, Origins
+from qat.support.eager import eagerly
 from qat.support.errors import ConfigError, QatError, first_line
 from qat.support.examples import Example
 from qat.support.preserve import leaving_no_mark
@@ -210,8 +211,7 @@ def trace(root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Exa
                 "Give example inputs that it runs on in both modes."
             ) from error
 
-    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else torch.no_grad()
-    with torch.inference_mode(False), torch.no_grad(), eager, leaving_no_mark(root) as untouched:
+    with torch.inference_mode(False), torch.no_grad(), eagerly(), leaving_no_mark(root) as untouched:
         # Lazy modules and caches run ops the first time that they never run again.
         first_call, later_call = SiteLog(), SiteLog()
         run_examples(first_call, "eval")

@@ -15,6 +15,7 @@ from qat.numerics.activations import as_observed, extremes
 from qat.numerics.fitting import clipping
 from qat.numerics.ranges import SEEN
 from qat.support.distributed import many_ranks, over_ranks
+from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
 from qat.support.examples import Example, as_example, batch_size
 from qat.support.preserve import keeping_modes
@@ -79,6 +80,7 @@ def undisturbed(simulation: Simulation) -> Iterator[None]:
         simulation.intercepting(None),
         torch.no_grad(),
         no_autocast,
+        eagerly(),
         keeping_modes(simulation.root),
     ):
         simulation.root.eval()
