@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-#: What a layer with a weight computes. A product is a linear layer: `linear`, `addmm` or `matmul`.
+#: What a layer with a weight computes. A product is exactly `F.linear` with a 2-d weight, and a lookup an embedding.
+#: Any other op runs as itself on its quantized weight, and counts as a convolution.
 Kind = Literal["product", "convolution", "transposed_convolution", "lookup"]
 
 
@@ -37,9 +38,10 @@ class Runtime:
     suffix: str
     #: `module:Class` of its `LoadedModel`. It is imported only when the runtime is used.
     loader: str
-    #: The package that it needs, which is also the name of our extra.
+    #: The package that it needs, as it is imported. Our extra has the same name.
     package: str
     #: None if it computes the file's numbers in float arithmetic. Such a runtime is used only on request.
+    #: Any other checks each export once it is installed. The planner reads only the kernels of `PLANNED_FOR`.
     kernels: Kernels | None = ONNX_RUNTIME_KERNELS
 
 

@@ -13,7 +13,9 @@ def _weight(site: Site) -> str:
         return ""
     if site.layer.scheme == "float16":
         return "fp16"
-    if site.layer.spec.per_channel:
+    if site.layer.spec.group_size is not None:
+        unit = f"group of {site.layer.spec.group_size}"
+    elif site.layer.spec.per_channel:
         unit = "channel"
     elif site.layer.blocks > 1:
         unit = "gate"

@@ -31,11 +31,11 @@ class Report(Record):
         >>> report.save(Path("report.json"))
     """
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         """Writes the report as JSON."""
         # JSON has no infinity or NaN, so they become null.
         plain = json.loads(json.dumps(self), parse_constant=lambda _: None)
-        with replacing(path) as scratch:
+        with replacing(Path(path)) as scratch:
             scratch.write_text(json.dumps(plain, indent=2) + "\n")
 
     def comparison(self) -> list[tuple[Any, ...]]:

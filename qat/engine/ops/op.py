@@ -78,9 +78,11 @@ class Op:
     recurrent: Recurrent | None = None
     #: Its result is a new tensor that its backward does not read, so it may be quantized in place.
     fresh: bool = False
+    #: The range of its output, if that is known without observing, as for a sigmoid.
     fixed_range: tuple[float, float] | None = None
     #: Inputs below this all give the same result, to within rounding, so their range can stop here.
     flat_below: float | None = None
+    #: The same for inputs above this.
     flat_above: float | None = None
     #: For equalization, whose factors `e` are per channel. Whether `f(x / e) = f(x) / e`.
     commutes_with_factors: bool = False
@@ -90,6 +92,7 @@ class Op:
     is_gate: bool = False
     #: For a function with several rows: whether this row applies to a call.
     applies: Callable[["Arguments"], bool] | None = None
+    #: For a composite op: a function that computes it from other ops of the table.
     decomposition: Callable[..., Any] | None = None
 
 

@@ -1,1 +1,1 @@
-"""The first part of an export: captures the model as one graph with markers, which every format starts from."""
+"""Stage 1 of an export: captures the model as one graph with markers, which every format starts from."""

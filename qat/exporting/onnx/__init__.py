@@ -1,1 +1,1 @@
-"""Step 2 of an export, for `.onnx`: the writer and the runtimes."""
+"""Stage 2 of an export, for `.onnx`: the writer and the runtimes."""

@@ -38,7 +38,10 @@ class Builder:
     def indices(self, value: Any) -> ir.Value:
         return self.constant(value, numpy.int64)
 
-    def many(self, op_type: str, inputs: Sequence[Any], outputs: int, domain: str = "", **attributes: Any) -> Any:
+    def node_outputs(
+        self, op_type: str, inputs: Sequence[Any], outputs: int, domain: str = "", **attributes: Any
+    ) -> Any:
+        """Adds a node, and returns all its outputs."""
         node = ir.node(op_type, inputs, attributes, domain=domain, num_outputs=outputs)
         for output in node.outputs:
             output.name = f"v_{next(_serial)}"
@@ -49,7 +52,7 @@ class Builder:
         return node.outputs
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.many(op_type, inputs, 1, **attributes)[0]
+        return self.node_outputs(op_type, inputs, 1, **attributes)[0]
 
     def subgraph(self, fill: Callable[..., Sequence[ir.Value]], *types: ir.DataType) -> ir.Graph:
         """The body of a loop or a branch. `fill(builder, *matrices)` builds it, and returns its float results."""
@@ -62,7 +65,7 @@ class Builder:
         return body
 
     def activation(self, x: ir.Value, quantizer: int) -> ir.Value:
-        marked = self.many("Activation", [x], 1, DOMAIN, quantizer=quantizer)[0]
+        marked = self.node_outputs("Activation", [x], 1, DOMAIN, quantizer=quantizer)[0]
         marked.shape, marked.type = x.shape, x.type
         return marked
 

@@ -36,17 +36,20 @@ class _Absorber:
         shape = (-1, *[1] * (len(like.shape) - 1 - factors.axis % len(like.shape)))
         return _like(build("Mul", x, build.constant(factors.values.view(shape) ** power, name="factors")), like)
 
-    def _for_free(self, x: ir.Value | None, quantizer: int, alone: bool) -> ir.Value | None:
-        """`x / e` with no new multiplication, if there is such a value. `alone`: nothing else reads `x`."""
+    def _divided_without_mul(self, x: ir.Value | None, quantizer: int, sole_reader: bool) -> ir.Value | None:
+        """`x / e` with no new multiplication, if there is such a value.
+
+        `sole_reader` says that nothing else reads `x`. Then the layer that makes `x` may divide its own outputs.
+        """
         if x is None or (node := x.producer()) is None:
             return None
         if (key := (x, self._group(quantizer))) in self.divided:
             return self.divided[key]
-        alone = alone and has_one_use(x)
+        sole_reader = sole_reader and has_one_use(x)
         # The only Clip here is a fused ReLU6, for which the end of the quantizer's range stands in.
-        if alone and node.op_type == "Clip" and self.plan.quantizers[quantizer].ceiling is not None:
-            return self._for_free(node.inputs[0], quantizer, alone)
-        if alone and self._absorbs(node, quantizer):
+        if sole_reader and node.op_type == "Clip" and self.plan.quantizers[quantizer].ceiling is not None:
+            return self._divided_without_mul(node.inputs[0], quantizer, sole_reader)
+        if sole_reader and self._absorbs(node, quantizer):
             return x
         if node.op_type not in _COMMUTING or (node.op_type in _RESHAPING and not _keeps_channels(node)):
             return None
@@ -56,7 +59,9 @@ class _Absorber:
             if sum(each is not None for each in known) != (2 if node.op_type == "Add" else 1):
                 return None
             inputs = [new or old for new, old in zip(known, inputs, strict=True)]
-        elif (first := self._for_free(inputs[0], quantizer, alone and node.op_type == "Relu")) is not None:
+        elif (
+            first := self._divided_without_mul(inputs[0], quantizer, sole_reader and node.op_type == "Relu")
+        ) is not None:
             inputs[0] = first
         else:
             return None
@@ -82,9 +87,9 @@ class _Absorber:
                 continue
             build = Builder(node)
             scaled = build.activation(
-                self._for_free(x, quantizer, True) or self._times(build, x, real, factors, -1), quantizer
+                self._divided_without_mul(x, quantizer, True) or self._times(build, x, real, factors, -1), quantizer
             )
-            # A layer that multiplied its weight by the factors has a marker of its own in front of it.
+            # An `absorbed` marker feeds a layer whose weight holds `e`, so `x / e` is not multiplied back.
             if node.attributes.get_int("absorbed", 0):
                 build.replace_anchor(scaled)
                 continue

@@ -32,7 +32,8 @@ def _kernels_in(graph: onnx.GraphProto, kinds: dict[str, str]) -> Iterator[tuple
         if op in _CONVERSIONS or (op == "Cast" and inputs[0] == "int8"):
             runs, gives = "conversions", "int8" if op.endswith("QuantizeLinear") else "float"
         elif op in _INTEGER_PRODUCTS:
-            runs, gives = "int8", "int8" if op == "QGemm" and len(node.input) > 7 else "float"
+            has_output_scale = op == "QGemm" and len(node.input) > 7  # That is its eighth input.
+            runs, gives = "int8", "int8" if has_output_scale else "float"
         elif op in ("Shape", "Size") or set(inputs) <= {"shape"}:
             runs = gives = "shape"
         else:

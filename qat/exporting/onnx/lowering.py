@@ -59,13 +59,13 @@ class FloatLowering:
         return self.model
 
     def absorb(self, graph: ir.Graph) -> None:
-        """A float graph has no factors."""
+        """Moves equalization factors into the weights. The float baseline has none, so this does nothing."""
 
     def adjusted(self, frozen: FrozenLayer, marker: ir.Node) -> FrozenLayer:
         return replace(frozen, operands=frozen.operands._replace(weight=frozen.float_weight))
 
     def arrange(self, graph: ir.Graph) -> None:
-        """A float graph is fine as it is."""
+        """Rewrites the graph into the patterns that runtimes fuse into int8 kernels. The float baseline needs none."""
 
     def activation(self, build: Builder, quantizer: int, x: ir.Value | None) -> ir.Value:
         assert x is not None
@@ -115,8 +115,8 @@ class Int8Lowering(FloatLowering):
 
     def arrange(self, graph: ir.Graph) -> None:
         patterns.spread_grids(graph)
-        patterns.shield(graph)
-        patterns.shield_subgraphs(graph)
+        patterns.block_rewrites(graph)
+        patterns.block_moves_into_subgraphs(graph)
         patterns.dequantize_once(graph)
 
     def stored(self, frozen: FrozenLayer) -> StoredWeight:
@@ -142,7 +142,7 @@ class Int8Lowering(FloatLowering):
         if frozen.layer.scheme == "float16":
             halves = to_float16(frozen.operands.weight).transpose(0, axis)
             weight = build("Cast", build.constant(halves, name=frozen.layer.weight), to=_FLOAT)
-        elif on_kernel := (stored := self.stored(frozen)).multiplied:
+        elif on_kernel := (stored := self.stored(frozen)).on_int8_kernel:
             zero = torch.tensor(stored.zero, dtype=stored.dtype)
             weight = self._dequantized(build, stored.integers(build, axis), stored.scale, zero, axis)
         else:
@@ -184,14 +184,17 @@ class Int8Lowering(FloatLowering):
         return build("Reshape", product, build("Concat", build("Shape", x, end=-1), build.indices([outputs]), axis=0))
 
     def integer_product(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
-        """Each consumer gets its own chain from the float input, so that each fuses into an int8 kernel."""
+        """`x @ weight.T` as MatMulInteger, or in float if the input has more than 8 bits.
+
+        Each call quantizes `x` anew, so that the runtime can fuse each product into a kernel of its own.
+        """
         stored = self.stored(frozen)
-        if not stored.multiplied:
+        if not stored.on_int8_kernel:
             weight = build("Transpose", stored.floats(build), perm=[1, 0])
             weight.meta[patterns.INT8] = False
             return build("MatMul", build.activation(x, frozen.site.inputs[0].quantizer), weight)
         if frozen.layer.scheme == "dynamic":
-            quantized, input_scale, input_zero = build.many("DynamicQuantizeLinear", [x], 3)
+            quantized, input_scale, input_zero = build.node_outputs("DynamicQuantizeLinear", [x], 3)
         else:
             quantized, input_scale, input_zero = self._quantized(build, frozen.site.inputs[0].quantizer, x)
         weight = build("Transpose", stored.integers(build), perm=[1, 0])

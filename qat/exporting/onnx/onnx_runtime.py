@@ -14,7 +14,8 @@ from qat.exporting.onnx import saturation
 from qat.exporting.onnx.kernels import count_kernels
 from qat.support.errors import ExportError, first_line
 
-onnxruntime.disable_telemetry_events()  # In case it was imported before our switch was set.
+# In case onnxruntime was imported before `qat/__init__.py` set ORT_DISABLE_TELEMETRY.
+onnxruntime.disable_telemetry_events()
 
 
 def _session(model: Path | bytes, options: onnxruntime.SessionOptions, name: object) -> onnxruntime.InferenceSession:

@@ -65,7 +65,10 @@ def pool_globally(graph: ir.Graph) -> None:
 
 
 def spread_grids(graph: ir.Graph) -> None:
-    """States a value's grid on each edge that it passes, and right behind the kernel that computes it."""
+    """Repeats a quantizer's marker between the ops that only move its values, so that those run in int8.
+
+    A marker also goes directly after the Conv, Gemm or pool that computes the values, so that the two fuse.
+    """
     for node in list(graph):
         if (quantizer := _quantizer(node)) is None:
             continue
@@ -87,7 +90,7 @@ def spread_grids(graph: ir.Graph) -> None:
 
 
 def _is_int8_convolution(node: ir.Node | None) -> bool:
-    """One that a lowering has put between transposes has its weight transposed too."""
+    """Whether it is a Conv whose weight is marked for an int8 kernel. A lowering may have transposed that weight."""
     if node is None or node.op_type != "Conv" or (weight := node.inputs[1]) is None:
         return False
     while (producer := weight.producer()) is not None and producer.op_type == "Transpose" and producer.inputs[0]:
@@ -119,12 +122,13 @@ def _reads_floats(node: ir.Node) -> bool:
     return node.op_type in ("Sigmoid", "Mul") and not (quantized and ranged)
 
 
-def shield(graph: ir.Graph) -> None:
+def block_rewrites(graph: ir.Graph) -> None:
     """Puts a one-input Sum where ONNX Runtime would otherwise compute something that was never trained.
 
-    It quantizes the weight of any float layer between a dequantize and a quantize node, and it merges two
-    grids in a row into a third, which no longer fits the next layer's int32 bias. And it would rather fuse an
-    activation into a float Gemm than run that Gemm in int8.
+    Such a Sum is an identity that the optimizer leaves in place.
+    Without it, the runtime quantizes the weight of any float layer between a dequantize and a quantize node.
+    It merges two grids in a row into a third, which no longer fits the next layer's int32 bias.
+    And it would rather fuse an activation into a float Gemm than run that Gemm in int8.
     """
     for node in list(graph):
         arriving = _quantizer(_upstream(node, also=("Clip",))[1])
@@ -133,16 +137,16 @@ def shield(graph: ir.Graph) -> None:
             node.replace_input_with(0, Builder(node)("Sum", node.inputs[0]))
 
 
-def shield_subgraphs(graph: ir.Graph) -> None:
+def block_moves_into_subgraphs(graph: ir.Graph) -> None:
     """ONNX Runtime moves a dequantize node down through moving ops, and aborts where a subgraph reads the result."""
     for node, following in itertools.pairwise(list(graph)):
         if not (_moves(node) and _quantizer(_upstream(node)[1]) is not None):
             continue
         for value in node.outputs:
             if inside := [use for use in value.uses() if use.node.graph is not graph]:
-                shielded = Builder(following)("Sum", value)
+                blocked = Builder(following)("Sum", value)
                 for reader, slot in inside:
-                    reader.replace_input_with(slot, shielded)
+                    reader.replace_input_with(slot, blocked)
 
 
 def _would_fuse_in_float(node: ir.Node) -> bool:

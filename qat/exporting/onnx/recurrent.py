@@ -81,7 +81,7 @@ class _Sweep(Cell):
     def split(self, gates: _Term, widths: Sequence[int]) -> Sequence[_Term]:
         build = gates.build
         sizes = build.indices([width * self.units for width in widths])
-        return [_Term(build, piece) for piece in build.many("Split", [gates.value, sizes], len(widths), axis=1)]
+        return [_Term(build, piece) for piece in build.node_outputs("Split", [gates.value, sizes], len(widths), axis=1)]
 
     def apply(self, function: str, x: _Term) -> _Term:
         return x.then(function.capitalize())
@@ -100,10 +100,11 @@ class _Sweep(Cell):
             return self._looped(build, x, state)
         if self.scheme != "dynamic":
             return self._fused(build, x, state)
-        # The int8 kernel deals a batch out to its threads, and each takes a range of its own: right for one sample.
+        # The int8 kernel splits a batch among its threads, and each takes its own input range.
+        # That matches training only for one sample, so larger batches use the loop.
         single = build("Equal", build("Shape", x, start=1, end=2), build.indices([1]))
         fused, looped = (build.subgraph(lambda inner, f=f: f(inner, x, state)) for f in (self._fused, self._looped))
-        return build.many("If", [single], len(state) + 1, then_branch=fused, else_branch=looped)
+        return build.node_outputs("If", [single], len(state) + 1, then_branch=fused, else_branch=looped)
 
     def _looped(self, build: Builder, x: ir.Value, state: Sequence[ir.Value]) -> Sequence[ir.Value]:
         def reverse(sequence: ir.Value) -> ir.Value:
@@ -133,7 +134,7 @@ class _Sweep(Cell):
             types.append(ir.DataType.BOOL)
         first = self.at("hidden_state", _Term(build, state[0])).value
         direction = int(self.backward and self.lengths is None)
-        *last, outputs = build.many(
+        *last, outputs = build.node_outputs(
             "Scan",
             [first, *state[1:], *scanned],
             len(state) + 1,
@@ -159,7 +160,7 @@ class _Sweep(Cell):
         biases = [bias[order] for bias in self.tensors.biases if bias is not None]
         first = [build("Unsqueeze", each, build.indices([0])) for each in state]
         lengths = self.lengths and build("Cast", self.lengths, to=ir.DataType.INT32)
-        outputs, *last = build.many(
+        outputs, *last = build.node_outputs(
             op_type,
             [
                 x,

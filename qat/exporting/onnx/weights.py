@@ -22,10 +22,10 @@ class StoredWeight:
         self.values, self.multiples = frozen.integers()
         grid = plan.quantizers[frozen.site.inputs[0].quantizer].spec if frozen.site.inputs else None
         #: Whether the runtime multiplies these integers by those of an activation.
-        self.multiplied = layer.scheme == "dynamic" or (grid is not None and not grid.wide)
+        self.on_int8_kernel = layer.scheme == "dynamic" or (grid is not None and not grid.wide)
         # uint8 x uint8 kernels never saturate.
         peak = max(map(abs, layer.spec.integer_range))
-        unsigned = self.multiplied and target_named(plan.target).overflows(grid.steps if grid else 255, peak)
+        unsigned = self.on_int8_kernel and target_named(plan.target).overflows(grid.steps if grid else 255, peak)
         self.dtype, self.zero = (torch.uint8, 128) if unsigned else (torch.int8, 0)
 
     def integers(self, build: Builder, axis: int = 0) -> ir.Value:

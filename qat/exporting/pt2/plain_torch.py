@@ -17,7 +17,7 @@ _PRODUCT = re.compile(r"conv|linear|(^|add|b|_int_)mm$")
 
 
 def count_products(targets: Iterable[Any]) -> OpCounts:
-    """Only these count: once compiled, the ops between them are no kernels of their own."""
+    """Counts only convolutions and matrix products, since Inductor fuses the ops between them."""
     names = (getattr(target, "__name__", "").partition(".")[0] for target in targets)
     products = (name for name in names if _PRODUCT.search(name) and "convert" not in name)
     return counted(("int8" if name.startswith(("q", "_int")) else "float", name) for name in products)

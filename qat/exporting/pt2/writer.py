@@ -46,7 +46,7 @@ class _Structured(nn.Module):
 
 
 def _drop_dead_code(module: fx.GraphModule) -> None:
-    """Or the file would keep the float weights that the markers stand in for."""
+    """Removes unused nodes and assertions, which would keep the original float weights in the file."""
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
         module.graph.erase_node(node)
     module.graph.eliminate_dead_code()
