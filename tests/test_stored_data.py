@@ -53,6 +53,7 @@ def report(path):
     return json.loads(Path(path).read_text())
 
 
+@pytest.mark.slow
 def test_a_run_folder_converts_evaluates_and_resumes_with_its_own_split(expected, capsys):
     stored, (x, y) = report("run/export/report.json"), expected["run"]
     main(["convert", "run_dir=run", "output=without_data.onnx"])

@@ -62,6 +62,7 @@ def net():
 """
 
 
+@pytest.mark.slow
 def test_analyze_finds_a_hard_layer_and_its_yaml_restores_the_metric(capsys):
     Path("hard_net.py").write_text(HARD)
     settings = ["model=custom", "model._target_=hard_net.net", "logger=csv"]

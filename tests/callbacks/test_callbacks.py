@@ -80,6 +80,7 @@ def test_an_impossible_setting_fails_before_training(settings, message):
     assert fitting.global_step == 0
 
 
+@pytest.mark.slow
 def test_a_checkpoint_opens_in_every_way():
     module, saving = Lit(), callbacks.ModelCheckpoint(".", "last")
     fitting = trainer(Qat(), saving)
@@ -98,6 +99,7 @@ def test_a_checkpoint_opens_in_every_way():
     assert float(printed) == float(module.net.head.bias.detach()[0])
 
 
+@pytest.mark.slow
 def test_fit_test_and_fit_again():
     module, shared = Lit(), [Qat(), Int8Export()]
     first = trainer(*shared)
@@ -155,6 +157,7 @@ class Distilling(Lit):
         self.log("val_loss", self.training_step(batch, batch_idx))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("modules", ["net", ()])
 def test_a_teacher_stays_untouched_and_is_not_shipped(modules):
     module = Distilling()
@@ -204,6 +207,7 @@ class StepsItself(Lit):
         self.optimizers().step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [BuildsLate, ConfiguresLate, ComesInEval, StepsItself])
 def test_other_kinds_of_module(kind):
     trainer(Int8Export(), Qat()).fit(module := kind(), loader(), loader())

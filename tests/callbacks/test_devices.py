@@ -3,10 +3,13 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 from nets import HELPERS, images, relative_error, same_state
 
 import qat
+
+pytestmark = pytest.mark.slow
 
 
 def on_stand_in(*scenarios):

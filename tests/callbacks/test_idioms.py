@@ -98,6 +98,7 @@ def test_a_file_refuses_other_plain_arguments_and_sizes_past_a_branch():
             run(*arguments)
 
 
+@pytest.mark.slow
 def test_a_compiled_child():
     plain, x = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.ReLU()), nn.Linear(8, 2)), images()
     model = copy.deepcopy(plain)
@@ -125,6 +126,7 @@ class TwoParts(Lit):
         self.log("val_loss", self.training_step(batch, batch_idx))
 
 
+@pytest.mark.slow
 def test_training_through_the_methods_that_forward_is_made_of():
     module, export = TwoParts(), Int8Export()
     trainer(Qat(), export, ModelCheckpoint(".", "last")).fit(module, loader(), loader())

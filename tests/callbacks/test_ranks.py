@@ -13,6 +13,8 @@ from nets import HELPERS, Lit, images, loader, relative_error, same_state, train
 import qat
 from qat.cli.run.ranks import free_port
 
+pytestmark = pytest.mark.slow
+
 
 def on_two_ranks(*scenarios):
     """Each scenario's results on rank 0 and rank 1. Starting the processes is the slow part, so they share them."""

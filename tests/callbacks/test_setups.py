@@ -120,6 +120,7 @@ class TwoSets(Lit):
         super().validation_step(batch, batch_idx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "sequential", "min_size"])
 def test_several_and_combined_validation_loaders(mode):
     sets = {"a": loader(), "b": loader(16, scale=0.5)}
@@ -131,6 +132,7 @@ def test_several_and_combined_validation_loaders(mode):
     assert export.report.metrics["int8"] == pytest.approx(logged, rel=0.01)
 
 
+@pytest.mark.slow
 def test_without_a_cpp_compiler_it_trains_to_the_same_bits_and_exports():
     program = """
 import sys, torch, qat
@@ -236,6 +238,7 @@ class Mnas(Lit):
         return torch.optim.SGD(self.parameters(), 1e-8)
 
 
+@pytest.mark.slow
 def test_a_module_that_reads_its_version_restores_and_exports():
     saving = ModelCheckpoint(".", "best", monitor="val_loss")
     module = Mnas()

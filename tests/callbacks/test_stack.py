@@ -33,6 +33,7 @@ from qat import Int8Export
 from qat import QuantizationAwareTraining as Qat
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
 def test_precision_settings_train_and_export(precision):
     module = Lit()
@@ -88,6 +89,7 @@ def test_accumulation_moves_the_ranges_once_per_step():
     assert ranges(layer)["linear input"][1] == pytest.approx(3)
 
 
+@pytest.mark.slow
 def test_compile_has_no_graph_break_and_one_graph_per_phase():
     graphs = []
 
@@ -111,6 +113,7 @@ def test_compile_has_no_graph_break_and_one_graph_per_phase():
     exported(compiled, images())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_compiled_module_trains_and_exports(whole):
     module = Lit()
@@ -155,6 +158,7 @@ def test_an_averaged_copy_has_ranges_and_scales_that_fit(use_buffers):
     assert report.agreement["quantization_error"] < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [False, True])
 def test_lightnings_weight_averaging_saves_resumes_and_exports(first):
     def fit(epochs, **options):

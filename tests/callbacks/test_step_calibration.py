@@ -200,6 +200,7 @@ def with_a_gradient_first(m, x):
     return m(x + torch.autograd.grad(x.square().sum(), x)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -20,6 +20,8 @@ from qat.cli.config.choices import builtin_choices
 from qat.cli.config.schema import validated
 from qat.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):

@@ -18,6 +18,8 @@ from qat.cli.build.cluster import Cluster, detect_cluster, limit_threads
 from qat.cli.main import main
 from qat.cli.run.ranks import free_port
 
+pytestmark = pytest.mark.slow
+
 QAT = Path(sys.executable).with_name("qat")
 LAUNCH = Path(__file__).parents[2] / "launch.sh"
 SHORT = ["trainer=cpu", "trainer.max_epochs=2", "trainer.limit_train_batches=3", "model.width=8"]

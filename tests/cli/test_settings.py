@@ -22,6 +22,8 @@ from qat.cli.config.schema import Config
 from qat.cli.main import main
 from qat.config.qconfig import PARTS
 
+pytestmark = pytest.mark.slow
+
 QUICK = [*SHORT, "export.runtimes=onnxruntime", "schedule.calibration_steps=2"]
 
 

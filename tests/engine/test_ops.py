@@ -78,6 +78,7 @@ MODULES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: type(module).__name__)
 def test_modules_on_request(module):
     plain = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(1), module, nn.Conv2d(4, 2, 1))
@@ -103,6 +104,7 @@ def between_convs(function):
     return Wired(lambda m, x: m.out(function(m.a(x), m.b(x))), **parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_on_request(name):
     mapping = qat.QConfigMapping().set_object_type(name, STATIC)
@@ -212,6 +214,7 @@ SCHEMES = [STATIC, STATIC, qat.QConfig.static(per_channel=False, activation_bits
 STEPS = st.tuples(*map(st.sampled_from, (LAYERS, JOINS, SCHEMES)), st.integers(0, 9))
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(STEPS, min_size=3, max_size=7))
 def test_random_graphs(steps):

@@ -64,6 +64,7 @@ def test_padding_touches_neither_ranges_nor_states(kind):
     assert close(models[1](noisy, lengths), reference(x, lengths), 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "scheme"), [(k, s) for k in LAYERS for s in SCHEMES if s != "float16" or k == "gru"])
 def test_the_file_follows_the_simulation_at_any_batch_and_length(kind, scheme):
     model = LAYERS[kind]().eval()
@@ -82,6 +83,7 @@ def test_the_file_follows_the_simulation_at_any_batch_and_length(kind, scheme):
     assert ("DynamicQuantizeLSTM" in report.ops["int8"]) == (scheme == "dynamic" and kind in ("lstm", "no bias"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "scheme"), [("lstm", "dynamic"), ("projected", "dynamic"), ("gru", "static"), ("lstm", "float")]
 )
@@ -116,6 +118,7 @@ def in_a_loop(m, x):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 @pytest.mark.parametrize("scheme", ["dynamic", "static"])
 def test_a_cell_in_a_loop_longer_than_the_example(cell, scheme):

@@ -33,6 +33,7 @@ def test_a_second_export_to_a_path_is_refused_while_the_first_is_at_work():
     assert os.listdir() == ["model.onnx"]
 
 
+@pytest.mark.slow
 def test_reports_go_with_their_model_and_each_format_has_its_own():
     def fit(*args, **options):
         trainer(qat.QuantizationAwareTraining(), qat.Int8Export(".", *args, **options), max_epochs=1).fit(

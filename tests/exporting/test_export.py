@@ -22,6 +22,7 @@ from qat.exporting.onnx import saturation
 from qat.exporting.onnx.openvino import OpenVinoModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["x86", "vnni", "arm"])
 @pytest.mark.parametrize(("name", "convs", "adds"), [("resnet18", 20, 8), ("mobilenet_v2", 52, 10)])
 def test_torchvision_models_run_wholly_in_int8(name, convs, adds, target):
@@ -158,6 +159,7 @@ def every_scheme(target):
     return calibrated(EveryScheme(), torch.randint(20, (32, 6)), mapping=mapping, target=target)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "runtime", "target"),
     [
@@ -195,6 +197,7 @@ def test_a_linear_layer_stays_int8_in_front_of_a_float_activation(activation):
     assert report.inputs == {"input": ["batch", 20]}
 
 
+@pytest.mark.slow
 def test_a_state_of_another_batch_size_is_an_error():
     x, state = torch.randn(2, 6, 5), torch.zeros(1, 2, 8)
     model = calibrated(nn.GRU(5, 8, batch_first=True), x, state, mapping=qat.QConfig.static())
@@ -268,6 +271,7 @@ def test_openvino_runs_the_same_file_without_its_telemetry():
     assert sys.modules["openvino_telemetry"] is None
 
 
+@pytest.mark.slow
 def test_each_runtime_is_checked_and_only_one_that_passes_is_named_fastest(monkeypatch):
     model, x, times = calibrated(Net(), images()), images(32, 3), iter([2.0, 1.0, 2.0, 1.0, 1.0])
     monkeypatch.setattr(latency, "median_ms", lambda runs: {"float": 4.0, "int8": next(times)})

@@ -14,6 +14,8 @@ from torch import nn
 
 import qat
 
+pytestmark = pytest.mark.slow
+
 
 def in_plain_torch(model, *inputs):
     report = qat.export(model, "model.pt2", inputs, runtimes="torch")

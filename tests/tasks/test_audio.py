@@ -61,6 +61,7 @@ def test_errors_name_the_cause():
         loaded("d")
 
 
+@pytest.mark.slow
 def test_the_recipe_with_a_part_set_on_the_command_line(capsys):
     for i in range(12):
         tone(f"d/low/{i}.wav", 300 + i, seconds=0.1 + i / 50)

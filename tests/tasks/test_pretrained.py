@@ -167,6 +167,7 @@ def test_only_a_hugging_face_classifier_may_be_replaced(change):
         models.huggingface_classifier("tiny", 2)
 
 
+@pytest.mark.slow
 def test_workers_get_neither_the_data_module_nor_the_trainer(monkeypatch):
     save_decoder()
     for name in ("a/1", "a/2", "b/1", "b/2"):

@@ -36,6 +36,7 @@ def error(model, batches, x, **settings):
         return relative_error(quantized(model, batches, **settings)(x), model.eval()(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
 def test_equalization_helps_keeps_the_float_function_and_exports(activation):
     model, batches, x = uneven(activation), [images(32, seed) for seed in range(4)], images(16, 9)
