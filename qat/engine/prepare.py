@@ -1,6 +1,8 @@
 """`prepare` and `set_phase`: quantization-aware training without Lightning."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -123,10 +125,11 @@ def prepare(
     plan = earlier.plan if earlier else None
     try:
         _use_torchs_own_ops(root)
-        graph = trace(root, chosen, examples)
-        if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
-            raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
-        plan = make_plan(graph, chosen, mapping, target, tuple(modules))
+        with _garbage_collector_paused():
+            graph = trace(root, chosen, examples)
+            if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
+                raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
+            plan = make_plan(graph, chosen, mapping, target, tuple(modules))
     finally:
         # If planning failed, this attaches the earlier plan again.
         if plan is not None:
@@ -134,6 +137,18 @@ def prepare(
             if earlier and stored and _same_numbers(plan, earlier.plan):
                 stored_state.load(simulation, stored)
     return model
+
+
+@contextmanager
+def _garbage_collector_paused() -> Iterator[None]:
+    """The graph's many small objects would set off full collections, which take a third of the time on deep models."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _same_numbers(plan: Plan, other: Plan) -> bool:

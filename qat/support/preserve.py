@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from qat.support.pytree import PLAIN
 from qat.support.torch_private import own_buffers, own_children, own_parameters, version_of
 
 #: A snapshot looks into a module's attributes, into the containers and objects among them, and one level further.
@@ -21,6 +22,7 @@ _DEPTH = 3
 _LONGEST_SEARCHED, _LARGEST_ATTRIBUTE = 10_000, 1 << 24
 #: Objects from these packages, such as the trainer and FSDP's state, are no part of the model.
 _LIBRARIES = ("torch", "lightning", "qat", "builtins")
+_CONTAINERS = (dict, list, set, deque)
 
 
 @contextmanager
@@ -64,6 +66,8 @@ class _ModuleSnapshot:
     def __init__(self, module: nn.Module) -> None:
         self.layers = _layers(module)
         self.containers: list[tuple[Any, Any]] = []
+        #: A module has a dozen empty dicts for its hooks. Listing them apart saves two objects for each.
+        self.empty: list[Any] = []
         #: By id: the tensor, its values, and its version counter. That is None where the counter can miss a change.
         self.tensors: dict[int, tuple[Tensor, Tensor, int | None]] = {}
         #: Each puts back one array or one random generator.
@@ -82,7 +86,11 @@ class _ModuleSnapshot:
             self.tensors[id(tensor)] = tensor, tensor.detach().clone(), version_of(tensor) if versioned else None
 
     def _save(self, value: Any, depth: int) -> None:
-        if isinstance(value, Tensor):
+        if isinstance(value, PLAIN):
+            return
+        if depth and isinstance(value, _CONTAINERS) and not value:
+            self.empty.append(value)
+        elif isinstance(value, Tensor):
             if not nn.parameter.is_lazy(value) and value.numel() <= _LARGEST_ATTRIBUTE:
                 self._save_tensor(value, versioned=True)
         elif isinstance(value, numpy.ndarray):
@@ -93,7 +101,7 @@ class _ModuleSnapshot:
         elif depth and isinstance(value, tuple):
             for member in value[:_LONGEST_SEARCHED]:
                 self._save(member, depth - 1)
-        elif depth and isinstance(value, dict | list | set | deque):
+        elif depth and isinstance(value, _CONTAINERS):
             self.containers.append((value, list(value.items() if isinstance(value, dict) else value)))
             if len(value) <= _LONGEST_SEARCHED:
                 for member in value.values() if isinstance(value, dict) else value:
@@ -104,6 +112,8 @@ class _ModuleSnapshot:
     def restore(self) -> None:
         for container, members in self.containers:
             _refill(container, members)
+        for container in filter(None, self.empty):
+            container.clear()
         for undo in self.others:
             undo()
         for parameter, trainable in self.trainable:

@@ -29,7 +29,8 @@ def named_tensors(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
         yield path, value
         return
     for key, member in (members(value) or {}).items():
-        yield from named_tensors(member, (*path, key))
+        if not isinstance(member, PLAIN):
+            yield from named_tensors(member, (*path, key))
 
 
 def plain_values(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:

@@ -51,7 +51,9 @@ class Origins:
         self.known[tensor] = Origin(value, version_of(tensor), weight)
 
     def of(self, tensor: Tensor) -> Origin:
-        if tensor not in self.known and isinstance(tensor, nn.Parameter):
+        if (origin := self.known.get(tensor)) is not None:
+            return origin
+        if isinstance(tensor, nn.Parameter):
             self._name_weights()  # Sharded and lazy modules swap their parameters as they run.
         if tensor not in self.known:
             self._constant(tensor, "")

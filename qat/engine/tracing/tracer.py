@@ -135,14 +135,15 @@ class Tracer(Walker):
         assert self.frame is not None
         op = arguments.op
         weights = None
+        tensors = tensors_in((arguments.args, arguments.kwargs))
         if op.role in ("weighted", "recurrent"):
-            known = [(self.origins.of(t).weight, t) for t in tensors_in((arguments.args, arguments.kwargs))]
+            known = [(self.origins.of(t).weight, t) for t in tensors]
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
         node = self._node(self._advance(label, weights), op.name, op)
         inspect_site(node, function, arguments, self.origins, self.frame.scope.module, self.in_eval)
         if op.role == "batch_norm" and arguments.get("running_mean") is not None:
             arguments.set("training", False)  # An example of one sample has no batch statistics.
-        reads = self._read(arguments.operands(), tensors_in((arguments.args, arguments.kwargs)))
+        reads = self._read(arguments.operands(), tensors)
         return self._record(node, reads, arguments.call(function))
 
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
