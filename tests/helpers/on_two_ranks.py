@@ -342,3 +342,6 @@ if __name__ == "__main__":
             traceback.print_exc()
             os._exit(1)
     torch.save(results, f"rank{RANK}.pt")
+    # Gloo's threads abort the process if they still free a collective's tensors when Python shuts down.
+    dist.barrier()
+    os._exit(0)
