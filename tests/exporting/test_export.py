@@ -301,3 +301,16 @@ def test_bad_files_and_names():
     for name, message in (("newer", "Upgrade"), ("cut", "cannot load"), ("absent", "no file")):
         with pytest.raises(qat.QatError, match=message):
             qat.load(f"{name}.onnx")
+
+
+@pytest.mark.slow
+def test_a_signal_is_safe_after_openvino_models_are_freed_in_any_order():
+    x = torch.randn(4, 8)
+    exported(calibrated(nn.Linear(8, 8), x), x)
+    program = (
+        "import gc, signal, qat; first, second = (qat.load('model.onnx', 'openvino') for _ in 'ab'); "
+        "del first; gc.collect(); del second; gc.collect(); "
+        "signal.signal(signal.SIGUSR1, lambda *_: print('handled')); signal.raise_signal(signal.SIGUSR1)"
+    )
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (0, "handled\n")

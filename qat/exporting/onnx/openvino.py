@@ -1,5 +1,6 @@
 """Runs an ONNX file in OpenVINO."""
 
+import functools
 import sys
 import threading
 from collections.abc import Sequence
@@ -29,26 +30,37 @@ def _without_fused_lstm(path: Path) -> Path | bytes:
     return model.SerializeToString()
 
 
+@functools.cache
+def _openvino() -> tuple[Any, str]:
+    """The process's one OpenVINO core, and its version.
+
+    Each core replaces the thread's signal stack, and puts the earlier one back when it is freed.
+    Two that are freed out of order leave a stack that no longer exists, and the next signal crashes the process.
+    """
+    # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    return openvino.Core(), openvino.__version__.partition("-")[0]
+
+
 class OpenVinoModel(LoadedModel):
     """An ONNX file on OpenVINO's CPU device, in fp32 and int8 only."""
 
     def __init__(self, path: Path) -> None:
-        # Importing OpenVINO reports to its makers, unless it finds no telemetry package.
-        sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
-        import openvino
-
+        core, self.version = _openvino()
         # By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
         settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         try:
-            model = openvino.Core().read_model(_without_fused_lstm(path))
-            self.compiled = openvino.compile_model(
+            model = core.read_model(_without_fused_lstm(path))
+            self.compiled = core.compile_model(
                 model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
             )
         except Exception as error:
             raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
         place = ["framework", METADATA_KEY]
         super().__init__(path, model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None)
-        self.version, self.per_thread = openvino.__version__.partition("-")[0], threading.local()
+        self.per_thread = threading.local()
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not hasattr(self.per_thread, "request"):
