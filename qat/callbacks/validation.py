@@ -1,6 +1,7 @@
 """Scores a copy of a LightningModule with its own validation code, on the devices and the ranks that trained it."""
 
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -103,7 +104,8 @@ class Validation:
         )
 
     def _datamodule(self) -> LightningDataModule:
-        data = loaders.each_plain(self.data, lambda one: loaders.for_evaluation(one, self.sharding, self.fraction))
+        rebatch = functools.partial(loaders.for_evaluation, sharding=self.sharding, fraction=self.fraction, once=True)
+        data = loaders.each_plain(self.data, rebatch)
         datamodule = LightningDataModule() if self.datamodule is None else copy.copy(self.datamodule)
         skipped = lightnings_own(datamodule, LightningDataModule, *_SET_UP_HOOKS)
         vars(datamodule).update(skipped, val_dataloader=lambda: data)

@@ -1,6 +1,8 @@
 """Ordinary set-ups beside the usual one."""
 
+import gc
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -321,3 +323,19 @@ def test_a_resume_takes_another_batch_size_only_between_epochs():
         fit(8, length={"max_epochs": 1})
     with pytest.raises(qat.QatError, match="middle of an epoch with batch_size=8"):
         fit(4, length={"max_epochs": 2}, ckpt_path="last.ckpt")
+
+
+def test_the_check_leaves_no_loader_workers_behind():
+    class Counting(Lit):
+        def on_validation_end(self):
+            workers.append(len(set(multiprocessing.active_children()) - earlier))
+
+    workers, earlier = [], set(multiprocessing.active_children())
+    validation = DataLoader(loader().dataset, 8, num_workers=1, persistent_workers=True)
+    gc.disable()
+    try:
+        trainer(Qat(), qat.Int8Export(), max_epochs=1).fit(Counting(), loader(), validation)
+    finally:
+        gc.enable()
+    assert len(workers) >= 4
+    assert max(workers) == 1  # The trainer's own.

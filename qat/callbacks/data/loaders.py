@@ -99,10 +99,16 @@ class Rebatched:
     """A loader whose batches we choose. Other attributes come from the original loader.
 
     It is not a DataLoader, so that Lightning adds no sampler of its own.
+    One that is read only `once` keeps no workers: they would live on until the garbage collector finds it.
     """
 
     def __init__(
-        self, original: DataLoader[Any], order: Order, length: int, batches: Callable[[], list[Batch]]
+        self,
+        original: DataLoader[Any],
+        order: Order,
+        length: int,
+        batches: Callable[[], list[Batch]],
+        once: bool = False,
     ) -> None:
         self.original, self.sampler, self.length = original, order.sampler, length
         copied = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
@@ -110,7 +116,7 @@ class Rebatched:
             _Batches(original.dataset),
             batch_size=None,
             sampler=_Listing(batches),
-            persistent_workers=original.persistent_workers,
+            persistent_workers=original.persistent_workers and not once,
             multiprocessing_context=original.multiprocessing_context,
             **{name: getattr(original, name) for name in copied},
         )
@@ -155,7 +161,7 @@ def for_training(
     return Rebatched(loader, order, length, remaining)
 
 
-def for_evaluation(loader: Any, sharding: Sharding, fraction: float = 1.0) -> Rebatched:
+def for_evaluation(loader: Any, sharding: Sharding, fraction: float = 1.0, once: bool = False) -> Rebatched:
     """Each sample goes to one rank, and all ranks get the same number of batches, so that none waits.
 
     With a `fraction` below 1, that share of the samples is drawn from all over the data.
@@ -173,7 +179,7 @@ def for_evaluation(loader: Any, sharding: Sharding, fraction: float = 1.0) -> Re
     count = min(math.ceil(len(samples) / (size * stride)), max(len(samples) // stride, 1))
     cuts = [min(i * size, len(share) - (count - i)) for i in range(count)] + [len(share)]
     batches: list[Batch] = [(i, share[cuts[i] : cuts[i + 1]]) for i in range(count)]
-    return Rebatched(loader, order, count, lambda: batches)
+    return Rebatched(loader, order, count, lambda: batches, once)
 
 
 def sample_of(loader: Any, sharding: Sharding) -> Iterator[Any]:
