@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from qat.analysis.fused_ops import FusedOp, fused_ops_of, tapping
 from qat.analysis.sensitivity import sensitivities
+from qat.config.runtimes import PLANNED_FOR
 from qat.engine.copies import cpu_replica
-from qat.engine.describe import as_table
+from qat.engine.describe import as_table, how_sites_run
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
@@ -125,7 +126,9 @@ def _worst(noises: Iterable[Noise]) -> Noise:
     return max(noises, key=lambda noise: noise.relative if noise.values else -1, default=Noise())
 
 
-def compare_replica(simulation: Simulation, examples: Sequence[Example], in_depth: bool = True) -> Comparison:
+def compare_replica(
+    simulation: Simulation, examples: Sequence[Example], in_depth: bool = True, runtime_name: str = PLANNED_FOR
+) -> Comparison:
     """`compare` for the simulation of a `cpu_replica`. Without `in_depth`, it skips the runtime and sensitivities."""
     ops, noises = fused_ops_of(simulation.plan), defaultdict[Any, Noise](Noise)
     tapped = _Tapped(simulation, ops).eval()
@@ -149,12 +152,12 @@ def compare_replica(simulation: Simulation, examples: Sequence[Example], in_dept
                 noises["simulated", name].add(*(useful(name, each) for each in (result, plain.get(name))))
                 noises["runtime", name].add(real.get(name), result)
         sensitivity = sensitivities(simulation, ops, examples) if in_depth else {}
-    rows = []
+    rows, runs_as = [], how_sites_run(simulation.plan, runtime_name)
     for op in ops:
         weight = _worst(noises["weight", site.id] for site in op.layers)
         activation = _worst(noises["activation", quantizer] for quantizer in op.quantizers)
         figures = (
-            *(op.head.name, op.head.status, sensitivity.get(op.head.id)),
+            *(op.head.name, runs_as[op.head.id], sensitivity.get(op.head.id)),
             *(weight.decibels, weight.clipped_share, activation.decibels, activation.clipped_share),
             *(noises[kind, f"site_{op.head.id}"].decibels for kind in ("simulated", "runtime")),
         )
@@ -183,4 +186,5 @@ def compare(model: nn.Module, batches: Iterable[Any]) -> Comparison:
     if simulation.ranges.activations and simulation.unseen() and simulation.ranges.none_seen():
         raise ConfigError("The model has no ranges to compare yet. Train it, or call qat.calibrate, first.")
     simulation.ranges.assume_unit_range()  # For the branches that no data took.
-    return compare_replica(simulation, list(examples_in(batches, simulation.root, "compare")))
+    examples = examples_in(batches, simulation.root, "compare")
+    return compare_replica(simulation, [example.for_fp32_copy_of(model) for example in examples])

@@ -63,7 +63,9 @@ def export_explained(job: Export, path: Path, reporting: Reporting) -> tuple[Rep
             if report.failures and not reporting.own_folder:
                 return None
             simulation = simulation_of(job.replica)
-            comparison = compare_replica(simulation, [example], in_depth=False)
+            comparison = compare_replica(
+                simulation, [example], in_depth=False, runtime_name=next(iter(report.runtimes))
+            )
             names = [quantizer.name for quantizer in simulation.plan.quantizers]
             widths = reporting.history.ranges(names, MOST_RANGES) if reporting.history else {}
             stem = failed_stem if report.failures else destination.report_stem(short=reporting.own_folder)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from qat.callbacks.internals import strategies
 from qat.callbacks.internals import trainer as internals
 from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
-from qat.callbacks.validation import MAX_SAMPLES, Validation, require_sample_limit
+from qat.callbacks.validation import MAX_SAMPLES, Original, Validation, require_sample_limit
 from qat.config.limits import Limits
 from qat.engine import checkpoints, stored_state
 from qat.engine.copies import cpu_replica, device_replica, switch_to_int8, weightless_replica
@@ -29,6 +30,7 @@ from qat.exporting.report import Report
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, ReportNote, printable
 from qat.support.examples import Example
+from qat.support.preserve import keeping_random_state
 from qat.support.pytree import map_tensors
 
 
@@ -37,13 +39,15 @@ class Int8Export(Callback):
 
     It exports the best quantized checkpoint of the ModelCheckpoint that has a `monitor`, or else the final weights. The
     module's own `validation_step` scores the file. A failed check raises, and after a passed one `report` holds the
-    `Report`. A trial export before the first epoch catches a model that cannot be exported.
+    `Report`. A trial export before the first epoch catches a model that cannot be exported. Trained weights are
+    scored just before the first quantized step, and the file is held to that score.
 
     Args:
         directory: Where the files go.
         format: `onnx` or `pt2`.
         max_samples: The file runs on the CPU, on at most this many validation samples. None takes them all.
-        **limits: The limits that `qat.export` takes. `monitor` defaults to that of the ModelCheckpoint.
+        **limits: The limits that `qat.export` takes. `monitor` defaults to that of the ModelCheckpoint, or else to
+            what validation logs.
 
     Example:
         >>> export = qat.Int8Export("export")
@@ -69,6 +73,7 @@ class Int8Export(Callback):
         self._unsharded: LightningModule | None = None
         self._provenance: Provenance | None = None
         self._validated: set[str] = set()
+        self._original: Original = []
 
     def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
         return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
@@ -77,11 +82,11 @@ class Int8Export(Callback):
         if (training := self._training(trainer)) is not None:
             training.prepare(trainer, pl_module)
             assert training.example is not None
-            return training.network, training.example
+            return training.network, training.example.for_fp32_copy_of(pl_module)
         if not (prepared := simulations_in(pl_module)):
             raise ConfigError("Int8Export has nothing to export. Add the QuantizationAwareTraining callback.")
         network = next(iter(prepared))
-        return network, network_examples(pl_module, network, None, None)[0]
+        return network, network_examples(pl_module, network, None, None)[0].for_fp32_copy_of(pl_module)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._unsharded = None
@@ -99,6 +104,8 @@ class Int8Export(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         network, example = self._network(trainer, pl_module)
         self._provenance = None
+        if not trainer.enable_validation:
+            Limits.named(self.limits).require_no_metric("this fit has no validation. Give it some, or use max_error=")
 
         def prove_possible() -> None:
             require_room(self.path, own_folder=True)
@@ -116,6 +123,18 @@ class Int8Export(Callback):
         self._phases: Any = None
         if trainer.global_step == 0:
             self.history = History()
+        if (training := self._training(trainer)) is not None and trainer.enable_validation:
+            training.before_quantizing = self._score_original
+
+    def _validation(self, trainer: Trainer) -> Validation:
+        return Validation(internals.validation_loaders(trainer), trainer.datamodule, trainer)  # type: ignore[attr-defined]
+
+    def _score_original(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """It runs on a copy and leaves the random state alone, so the fit goes on as it would without."""
+        with keeping_random_state(pl_module):
+            on_cpu = trainer.strategy.root_device.type == "cpu"
+            copy = self._replica(pl_module, self._shipped_checkpoint(trainer, pl_module, ""), on_cpu)
+            self._original = self._validation(trainer).score_original(copy, self.max_samples)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self._simulation.phases is not self._phases:
@@ -128,25 +147,39 @@ class Int8Export(Callback):
         self.history.add(trainer.current_epoch + (share or 1), metrics, self._simulation)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self.history))
+        return {**vars(self.history), "original": self._original}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state_dict = dict(state_dict)
+        self._original = state_dict.pop("original", [])
         self.history = History(**state_dict)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Notes what validation logs. A checkpoint may monitor a training metric, which the check cannot compute."""
         self._validated |= internals.current_metric_names(trainer)
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            Limits(**self.limits).require_monitor(self._validated)
+            self._limits(trainer).judged(self._validated, {})
+
+    def _limits(self, trainer: Trainer) -> Limits:
+        limits, selector = Limits.named(self.limits), selector_of(trainer)
+        if selector and selector.monitor in self._validated and limits.monitor is None:
+            return replace(limits, monitor=selector.monitor)
+        return limits
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
             bar.teardown(trainer, pl_module, "fit")  # Two live displays cannot share the terminal.
         try:
             self._export(trainer, pl_module)
-        except Exception:
-            if not trainer.checkpoint_callbacks:
-                trainer.save_checkpoint(self.directory / "unexported.ckpt", weights_only=False)
+        except Exception as error:
+            saved = (
+                getattr(each, "best_model_path", "") for each in (selector_of(trainer), *trainer.checkpoint_callbacks)
+            )
+            if not (kept := _ranks(trainer).share(next(filter(None, saved), ""))):
+                trainer.save_checkpoint(kept := str(self.directory / "unexported.ckpt"), weights_only=False)
+            if isinstance(error, FailedCheck):
+                remedy = f"The model is kept in {kept}. To accept it, open that with qat.restore, and call qat.export."
+                raise FailedCheck(error.report, remedy) from None
             raise
 
     def _export(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -158,14 +191,12 @@ class Int8Export(Callback):
         checkpoint = self._shipped_checkpoint(trainer, pl_module, best)
         replica = ranks.on_each(lambda: self._replica(pl_module, checkpoint, on_cpu=True))
 
-        limits, task = dict(self.limits), None
+        task = None
         if trainer.enable_validation:
-            validation = Validation(internals.validation_loaders(trainer), trainer.datamodule, trainer)  # type: ignore[attr-defined]
             on_device = functools.partial(self._replica, pl_module, checkpoint, on_cpu=False)
-            task = validation.task(self.max_samples, None if trainer.strategy.root_device.type == "cpu" else on_device)
-            if selector and selector.monitor in self._validated and "monitor" not in limits:
-                limits.update(monitor=selector.monitor, higher_is_better=selector.mode == "max")
-        job = Export(replica, network, example, Limits(**ranks.share(limits)), task, ranks)
+            make_copy = None if trainer.strategy.root_device.type == "cpu" else on_device
+            task = self._validation(trainer).task(self.max_samples, self._original, make_copy)
+        job = Export(replica, network, example, ranks.share(self._limits(trainer)), task, ranks)
 
         calibration = training.calibration if training else None
         entries = {"checkpoint": Path(best).name or None, "calibration": calibration}
@@ -227,7 +258,12 @@ class Int8Export(Callback):
         wandb.log_report(trainer.loggers, report, files, trainer.global_step)
         if report.failures:
             return
-        scores = (f"{name} {plain:.4g} in float, {int8:.4g} in int8" for name, plain, _, int8 in report.comparison())
+        scores = (
+            f"{name} {plain:.4g} in float, {int8:.4g} in int8"
+            if original is None
+            else f"{name} {original:.4g} before quantization, {int8:.4g} in int8"
+            for name, original, plain, _, int8 in report.comparison()
+        )
         rank_zero_info(printable(f"Wrote and checked {self.path}: {'; '.join(scores)}."))
         for note in report.notes:
             rank_zero_warn(printable(note), category=ReportNote)

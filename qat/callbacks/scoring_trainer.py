@@ -111,6 +111,7 @@ class Tally(Callback):
         self.samples = 0
         self.batches: Counter[int] = Counter()
         self.shares: dict[str, _Share] = {}
+        self.directions: dict[str, bool] = {}
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -120,6 +121,7 @@ class Tally(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.shares = {name: _Share(how, weight) for name, how, weight in internals.unsynced_metrics(trainer)}
+        self.directions = internals.metric_directions(trainer)
 
     def over(self, ranks: Ranks, scores: dict[str, float]) -> tuple[dict[str, float], int, int]:
         """Returns the scores over all ranks, the number of samples, and the most batches that any loader gave."""

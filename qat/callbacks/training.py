@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -87,6 +87,8 @@ class QuantizationAwareTraining(Callback):
         self.network = ""
         self.example: Example | None = None
         self._simulation: Simulation | None = None
+        #: Called just before the first quantized step, if the weights are trained ones. `Int8Export` sets it.
+        self.before_quantizing: Callable[[Trainer, LightningModule], None] | None = None
 
     @property
     def simulation(self) -> Simulation:
@@ -156,7 +158,7 @@ class QuantizationAwareTraining(Callback):
         # A float checkpoint may resume past the point where the observers stop.
         late = trainer.global_step > 0 and self.simulation.ranges.none_seen()
         unseen = trainer.global_step == 0 and self.simulation.ranges.none_seen()
-        self._was_quantized = self._quantizes() and not unseen
+        self._was_quantized = self.simulation.quantizes and not unseen
         self._observe_until = trainer.global_step + max(self.calibration_steps, 1) if late else 0
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -170,14 +172,16 @@ class QuantizationAwareTraining(Callback):
         quantized = any(phase.fake_quant for phase in self._applied)
         starts = quantized and not self._was_quantized
         self._was_quantized = quantized
+        original = self.simulation.original
+        if quantized and self.before_quantizing and not original.was_trained:
+            self.before_quantizing, notify = None, self.before_quantizing
+            if trainer.global_step > 0 or original.has_trained_weights(self.simulation.root):
+                notify(trainer, pl_module)
         following = self._position(trainer, batch_idx + trainer.accumulate_grad_batches, trainer.global_step + 1)
         length = self.schedule.length
         ends = following.epoch >= length.epochs or following.step >= length.steps
         last_bn_update = not self._applied[0].freeze_bn and (ends or self._phase(trainer, "", following).freeze_bn)
         self._tuner.before_step(trainer, quantized, starts, last_bn_update)
-
-    def _quantizes(self) -> bool:
-        return any(phase.fake_quant for phase in self.simulation.phases.values())
 
     def _position(self, trainer: Trainer, batches_done: int, step: int) -> Position:
         done = batches_done // trainer.accumulate_grad_batches / self.schedule.length.steps_per_epoch

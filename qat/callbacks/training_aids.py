@@ -14,12 +14,13 @@ from qat.callbacks.internals import strategies
 from qat.config.qconfig import FEW_BITS
 from qat.engine.intercept.scope import Scope
 from qat.engine.simulation import learned_ranges
+from qat.engine.simulation.original import looks_untrained
 from qat.engine.simulation.simulation import Simulation
 from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.overriding import overriding
-from qat.tuning.distillation import Teacher, distance, looks_untrained
+from qat.tuning.distillation import Teacher, distance
 from qat.tuning.oscillation import OscillationFreezer
 
 
@@ -94,6 +95,7 @@ class Tuner:
             )
         simulation.share_statistics(simulation.phases)
         self.teacher = Teacher(simulation.root)
+        simulation.original.was_distilled &= self.share == 1
         if stored := self.loaded.pop("teacher", None):
             self.teacher.model.load_state_dict(stored)
 

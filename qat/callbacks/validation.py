@@ -11,6 +11,7 @@ from types import MethodType
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from rich.console import Console
 from rich.progress import Progress
@@ -20,7 +21,8 @@ from torchmetrics import Metric
 from qat.callbacks.data import loaders
 from qat.callbacks.internals import trainer as internals
 from qat.callbacks.scoring_trainer import Bar, LendingOptimizers, ScratchLogger, Tally, strategy_like
-from qat.exporting.check.task import Task, float_and_simulated
+from qat.config.directions import higher_is_better
+from qat.exporting.check.task import Scores, Task, float_and_simulated, in_float
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, QatError, first_line
 from qat.support.overriding import overriding
@@ -30,6 +32,9 @@ from qat.support.quiet import quietly
 MAX_SAMPLES = 10_000
 #: These hooks have run already. Running them again could replace trained layers, or free data.
 _SET_UP_HOOKS = ("prepare_data", "setup", "teardown")
+#: The `metrics` from before quantization, with the number of `samples` that they are on. Checkpoints store this.
+Original = list[dict[str, Any]]
+_OTHER_DATA = "The score from before quantization is on other data ({:,} samples), so the model was not held to it."
 
 
 def require_sample_limit(max_samples: int | None) -> None:
@@ -43,6 +48,12 @@ def lightnings_own(instance: Any, base: type, *hooks: str) -> dict[str, Any]:
     Lightning then sees them as not overridden, and so makes no process group to wait for `prepare_data` in.
     """
     return {hook: MethodType(getattr(base, hook), instance) for hook in hooks}
+
+
+def _directions_of_callbacks(trainer: Trainer) -> dict[str, bool]:
+    """Their mode is `min` by default, and often left so by mistake. So that mode yields to the metric's name."""
+    watching = (c for c in trainer.callbacks if isinstance(c, ModelCheckpoint | EarlyStopping))  # type: ignore[attr-defined]
+    return {c.monitor: c.mode == "max" or bool(higher_is_better(c.monitor)) for c in watching if c.monitor}
 
 
 class Validation:
@@ -63,6 +74,8 @@ class Validation:
         self.fraction = 1.0
         #: Of the latest pass: the samples on all ranks, and the batches of the longest loader.
         self.samples = self.batches = 0
+        #: By metric: whether higher is better, where torchmetrics or one of the trainer's callbacks says so.
+        self.directions = _directions_of_callbacks(like) if like else {}
 
     def __call__(self, module: Any) -> dict[str, float]:
         for metric in module.modules():
@@ -86,6 +99,7 @@ class Validation:
                     "Mend it, or export the checkpoint with qat.restore and qat.export."
                 ) from error
         scores = {name: value for result in results for name, value in result.items()}
+        self.directions.update(tally.directions)
         scores, self.samples, self.batches = tally.over(self.ranks, scores)
         return scores
 
@@ -121,17 +135,35 @@ class Validation:
             reduced.limit_batches = max(math.floor(self.batches * fraction), 1)
         return reduced
 
-    def task(self, max_samples: int | None, make_copy: Callable[[], nn.Module] | None = None) -> Callable[[Any], Task]:
+    def score_original(self, model: nn.Module, max_samples: int | None) -> Original:
+        """Scores a copy of the model as it is before quantization, on all the samples and on those of the check."""
+        scores = in_float(self, model)
+        found = [{"samples": self.samples, "metrics": scores}]
+        if max_samples is not None and self.samples > max_samples:
+            scores = in_float(reduced := self._reduced_to(max_samples), model)
+            found.append({"samples": reduced.samples, "metrics": scores})
+        return found
+
+    def scores(self, model: nn.Module, original: Original) -> Scores:
+        scores = float_and_simulated(self, model)
+        same_data = [each["metrics"] for each in original if each["samples"] == self.samples]
+        return {"original": same_data[0], **scores} if same_data else scores
+
+    def task(
+        self, max_samples: int | None, original: Original, make_copy: Callable[[], nn.Module] | None = None
+    ) -> Callable[[Any], Task]:
         """Builds `Export.task`. `make_copy` makes the model to validate; the default is the CPU replica itself."""
 
         def set_up(replica: nn.Module) -> Task:
             model = make_copy() if make_copy else replica
-            scores = float_and_simulated(self, model)
+            scores = self.scores(model, original)
+            notes = [_OTHER_DATA.format(original[0]["samples"])] if original and "original" not in scores else []
+            counts = {"samples": self.samples, "checked_samples": self.samples}
             if max_samples is None or self.samples <= max_samples:
-                return Task(model, self, scores, {"samples": self.samples, "checked_samples": self.samples})
+                return Task(model, self, scores, counts, self.directions, notes)
             reduced = self._reduced_to(max_samples)
-            reduced_scores = float_and_simulated(reduced, model)
-            counts = {"samples": self.samples, "checked_samples": reduced.samples}
-            return Task(model, reduced, reduced_scores, {**counts, "metrics": scores})
+            reduced_scores = reduced.scores(model, original)
+            validation = {**counts, "checked_samples": reduced.samples, "metrics": scores}
+            return Task(model, reduced, reduced_scores, validation, self.directions, notes)
 
         return set_up

@@ -44,6 +44,7 @@ def log_report(loggers: Sequence[Logger], report: Report, files: Sequence[Path],
     for kind in ("size_bytes", "latency_ms"):
         figures.update({f"export/{variant}/{kind}": value for variant, value in report[kind].items()})
     figures["export/relative_error"] = report.agreement["relative_error"]
+    figures.update({f"export/float_share/{name}": share for name, share in (report.float_share or {}).items()})
     for logger in loggers:
         logger.log_metrics(figures, step=step)
     for logger in _wandb(loggers):

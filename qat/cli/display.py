@@ -70,14 +70,24 @@ def show_ranking(comparison: Comparison, most: int = 10) -> None:
 
 
 def show_report(report: Report, path: Path | None = None) -> None:
-    _show(VARIANTS, report.comparison())
+    rows = report.comparison()
+    if report.metrics["original"] in ({}, report.metrics["float"]):
+        _show(VARIANTS[1:], ((what, *figures) for what, _, *figures in rows))
+    else:
+        _show(VARIANTS, rows)
+        print("original: before quantization. float: the final weights with fake quantization off.")
     if on_all := (report.validation or {}).get("metrics"):
         print(f"On all {report.validation['samples']:,} validation samples:")
         show_metrics(on_all)
     agreement = report.agreement
     top1 = "" if agreement["top1"] is None else f", same top class on {agreement['top1']:.1%}"
     error, limit = agreement["relative_error"], agreement["tolerance"]
-    print(f"Against the simulation: relative error {error:.2g} (limit {limit:.2g}){top1}")
+    agreeing = f"{report.steps['checked'] - len(report.steps['failing'])} of {report.steps['checked']} steps agree"
+    print(f"Against the simulation: {agreeing}; relative error {error:.2g} (limit {limit:.2g}){top1}")
+    if share := report.float_share:
+        print(f"Left in float: {share['weights']:.1%} of the weights, and {share['arithmetic']:.1%} of the arithmetic")
+    for each in report.conditions:
+        print(printable(f"Only for inputs where {each['condition']}"))
     for kind in ("int8", "float"):
         print(f"In {kind}: {', '.join(f'{n} {op}' for op, n in report.ops[kind].items()) or 'nothing'}")
     if report.get("epoch") is not None:

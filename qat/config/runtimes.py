@@ -1,7 +1,7 @@
 """The runtimes that run an exported file, as data. A new runtime is one row here, and the class that the row names."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
 
 #: What a layer with a weight computes. A product is exactly `F.linear` with a 2-d weight, and a lookup an embedding.
 #: Any other op runs as itself on its quantized weight, and counts as a convolution.
@@ -20,6 +20,9 @@ class Kernels:
     write_floats: frozenset[Kind]
     #: Layers that can take their input's range at run time. A dynamic scheme leaves the others weight-only.
     dynamic: frozenset[Kind]
+    #: Layers that have an int8 kernel at all, if their weight has at most `largest_rank` dimensions.
+    int8_layers: frozenset[Kind] = frozenset({"product", "convolution"})
+    largest_rank: int = 5
 
 
 _POOLS = (f"{pool}{n}d" for pool in ("avg_pool", "adaptive_avg_pool") for n in "123")
@@ -29,6 +32,7 @@ ONNX_RUNTIME_KERNELS = Kernels(
     write_floats=frozenset({"product", "transposed_convolution"}),
     dynamic=frozenset({"product"}),
 )
+_WRITING_FLOATS = replace(ONNX_RUNTIME_KERNELS, write_floats=frozenset(get_args(Kind)))
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,10 @@ class Runtime:
 #: Among those of one format, the first that is installed is the default.
 RUNTIMES = {
     "onnxruntime": Runtime(".onnx", "qat.exporting.onnx.onnx_runtime:OnnxRuntimeModel", "onnxruntime"),
-    "openvino": Runtime(".onnx", "qat.exporting.onnx.openvino:OpenVinoModel", "openvino"),
-    "inductor": Runtime(".pt2", "qat.exporting.pt2.inductor:InductorModel", "torchao"),
+    "openvino": Runtime(".onnx", "qat.exporting.onnx.openvino:OpenVinoModel", "openvino", _WRITING_FLOATS),
+    "inductor": Runtime(
+        ".pt2", "qat.exporting.pt2.inductor:InductorModel", "torchao", replace(_WRITING_FLOATS, largest_rank=4)
+    ),
     "torch": Runtime(".pt2", "qat.exporting.pt2.plain_torch:TorchModel", "torch", kernels=None),
 }
 #: Plans are made for this runtime's kernels.

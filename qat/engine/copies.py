@@ -110,6 +110,13 @@ def _rebind_closures(module: nn.Module, copies: dict[int, Any]) -> None:
                 holder[key] = _rebound(value, copies)  # type: ignore[index]
 
 
+def _restore_scripted_parameters(module: nn.Module) -> None:
+    """In the copy of a TorchScript module, the parameters have become plain tensors, which cannot be exported."""
+    if isinstance(module, torch.jit.ScriptModule):
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
+
+
 def _copy(model: Model, place: Place) -> Model:
     simulation_of(model).range_updates.settle()
     try:
@@ -125,6 +132,7 @@ def _copy(model: Model, place: Place) -> Model:
     for module in replica.modules():
         _uncompile(module)
         _rebind_closures(module, copies)
+        _restore_scripted_parameters(module)
     switch_to_int8(replica)
     return replica
 

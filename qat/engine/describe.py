@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from qat.engine.planning.plan import Site
+from qat.config.runtimes import PLANNED_FOR, RUNTIMES
+from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.simulation import Simulation, simulation_of
 
 COLUMNS = ("site", "runs as", "weight", "ranges", "rule", "note")
@@ -25,6 +26,12 @@ def _weight(site: Site) -> str:
     return f"{lowest}..{highest} per {unit}"
 
 
+def how_sites_run(plan: Plan, runtime: str) -> dict[int, str]:
+    """Each site's status, unless the runtime has no int8 kernel for it."""
+    in_float = plan.on_float_kernels(RUNTIMES[runtime].kernels)
+    return {site.id: "float kernel" if site.id in in_float else site.status for site in plan.sites}
+
+
 def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
     """One row per site, in the order of `COLUMNS`."""
     simulation.range_updates.settle()
@@ -39,10 +46,11 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{equalized}{skips}"
 
     rows: list[tuple[str, ...]] = []
+    runs_as = how_sites_run(simulation.plan, PLANNED_FOR)
     for site in simulation.plan.sites:
         ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
         ranges += [] if site.output is None else [shown("out", site.output)]
-        rows.append((site.name, site.status, _weight(site), ", ".join(ranges), site.rule, site.note))
+        rows.append((site.name, runs_as[site.id], _weight(site), ", ".join(ranges), site.rule, site.note))
         points = (index for sweep in site.sweeps for _, index in sweep.points)
         rows += [(simulation.plan.quantizers[i].name, site.status, "", shown("out", i), site.rule, "") for i in points]
     return rows
@@ -52,9 +60,11 @@ def summary(simulation: Simulation) -> str:
     plan = simulation.plan
     layers = sum(site.layer is not None for site in plan.sites)
     floats = sum(site.status == "float" for site in plan.sites)
+    share = plan.float_share
+    left = f" ({share.weights:.1%} of the weights, {share.arithmetic:.1%} of the arithmetic)" if share else ""
     return (
         f"target {plan.target}: {layers} quantized layers, {len(plan.quantizers)} activation ranges, "
-        f"{floats} of {len(plan.sites)} sites in float"
+        f"{floats} of {len(plan.sites)} sites in float{left}"
     )
 
 
@@ -78,7 +88,7 @@ def describe(model: nn.Module) -> str:
         >>> print(qat.describe(model))
         site    runs as  weight               ranges    rule    note
         linear  int8     -63..63 per channel  in 8 bit  global
-        target x86: 1 quantized layers, 1 activation ranges, 0 of 1 sites in float
+        target x86: 1 quantized layers, 1 activation ranges, 0 of 1 sites in float (11.1% of the weights, 0.0% ...
     """
     simulation = simulation_of(model)
     return f"{as_table([COLUMNS, *plan_rows(simulation)])}\n{summary(simulation)}"

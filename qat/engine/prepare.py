@@ -16,7 +16,7 @@ from qat.engine.intercept.scope import Scope
 from qat.engine.planning.plan import Plan
 from qat.engine.planning.planner import make_plan
 from qat.engine.simulation.simulation import Simulation, modules_under, simulation_of, simulations_in
-from qat.engine.tracing.tracer import trace
+from qat.engine.tracing.passes import trace
 from qat.support.errors import ConfigError
 from qat.support.examples import as_examples
 from qat.support.torch_private import compiled_inside
@@ -136,6 +136,8 @@ def prepare(
             simulation = attach(root, plan)
             if earlier and stored and _same_numbers(plan, earlier.plan):
                 stored_state.load(simulation, stored)
+            if earlier:
+                simulation.original, simulation.samples = earlier.original, earlier.samples
     return model
 
 

@@ -1,4 +1,4 @@
-"""Stores the quantization state in a state dict, as four tensors under `_qat.`: plan, ranges, adjustments, phases."""
+"""Stores the quantization state in a state dict, as a few tensors under `_qat.`."""
 
 import functools
 import json
@@ -17,8 +17,10 @@ from qat.support.errors import CheckpointError, first_line
 from qat.support.torch_private import before_loading
 
 #: Version 2 added the plan's `caching` and each site's `fused_into`.
-FORMAT_VERSION = 2
+#: Version 3 added `trained`, a column of the ranges, and the plan's fields from `passing_ops` on.
+FORMAT_VERSION = 3
 PREFIX = "_qat."
+_SITES_SINCE_VERSION_3 = ("einsum", "tensordot", "baddbmm")
 _SWITCHES = ("observe", "fake_quant", "freeze_bn")
 
 
@@ -40,6 +42,7 @@ def save(simulation: Simulation) -> dict[str, Tensor]:
         "ranges": simulation.ranges.state.detach(),
         "adjustments": simulation.adjustments.state.detach(),
         "phases": phases_tensor(simulation),
+        "trained": simulation.original.flags(),
     }
 
 
@@ -63,6 +66,8 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
             )
         if version == 1:
             _migrate_from_version_1(document)
+        if version < 3:
+            document["passing_ops"] = _SITES_SINCE_VERSION_3
         return TypeAdapter(Plan).validate_python(document)
     except (ValueError, KeyError, TypeError) as error:
         raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
@@ -78,6 +83,9 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
             "with, or load it with qat.restore, which takes them from the checkpoint."
         )
+    if "trained" not in stored:
+        # Before version 3. Whether these weights were trained quantized is not known, and they usually were.
+        stored = {**stored, "trained": torch.tensor([1, 0]), "ranges": nn.functional.pad(stored["ranges"], (0, 1))}
     states = {"ranges": simulation.ranges.state, "adjustments": simulation.adjustments.state}
     if len(stored["phases"]) != len(simulation.phases) or any(stored[k].shape != v.shape for k, v in states.items()):
         raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
@@ -86,6 +94,7 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             tensor.copy_(stored[key])
     simulation.adjustments.read()
     simulation.ranges.discard()
+    simulation.original.load(stored["trained"])
     phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())
     simulation.load_phases(dict(zip(simulation.phases, phases, strict=True)))
 
@@ -107,6 +116,8 @@ def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: s
     # A float model's state dict has no such entries, and loads all the same.
     if stored := take(state_dict, prefix):
         load(vars(root)[ATTRIBUTE], stored)
+    else:
+        vars(root)[ATTRIBUTE].original.load(None)
 
 
 def keep_in_state_dict(simulation: Simulation) -> None:

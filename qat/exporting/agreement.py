@@ -35,6 +35,10 @@ class _Sums:
     signal: float = 0.0
     error: float = 0.0
     noise: float = 0.0
+    #: How many of the file's values there are, how many are numbers, and how many are not although float's are.
+    values: int = 0
+    numbers: int = 0
+    lost: int = 0
 
     def relative(self, squares: float) -> float:
         return math.sqrt(squares / max(self.signal, 1e-30))
@@ -61,7 +65,10 @@ class Agreement:
             self.values += error.numel()
             sums.signal += float(size.square().sum())
             sums.error += float(error.square().sum())
+            sums.values += got.numel()
+            sums.numbers += int(got.isfinite().sum())
             if plain.shape == expected.shape:
+                sums.lost += int((plain.isfinite() & ~(got.isfinite() & expected.isfinite())).sum())
                 sums.noise += float(_difference(plain, expected).square().sum())
             if error.numel():
                 self.largest_error = max(self.largest_error, float(error.abs().max()))
@@ -80,9 +87,7 @@ class Agreement:
             whole.same_top += part.same_top
             for output, sums in part.outputs.items():
                 total = whole.outputs.setdefault(output, _Sums())
-                total.signal += sums.signal
-                total.error += sums.error
-                total.noise += sums.noise
+                vars(total).update({name: value + vars(sums)[name] for name, value in vars(total).items()})
         return whole
 
     def _allowed(self, sums: _Sums) -> float:
@@ -90,14 +95,31 @@ class Agreement:
             return self.tolerance
         return default_tolerance(sums.relative(sums.noise))
 
+    def failures(self) -> list[str]:
+        found, summary = [], self.summary()
+        for (_, index), sums in self.outputs.items():
+            if sums.lost:
+                found.append(
+                    f"output {index} has {sums.lost} NaNs or infinities where float has numbers "
+                    "(leave the layer in front of a log, a root or a division in float)"
+                )
+            elif sums.values and not sums.numbers:
+                found.append(f"output {index} is all NaN or infinite, in float too (check the weights and the example)")
+        if not summary["passed"]:
+            found.append(
+                f"its outputs differ from the simulation's by {summary['relative_error']:.3g} (relative), "
+                f"and the tolerance is {summary['tolerance']:.3g}"
+            )
+        return found
+
     def summary(self) -> dict[str, Any]:
-        """The figures of the output that is closest to its tolerance."""
+        """The figures of the output that is closest to its tolerance, and the largest quantization error of any."""
         worst = max(self.outputs.values(), key=lambda sums: sums.relative(sums.error) - self._allowed(sums))
         return {
             "passed": worst.relative(worst.error) <= self._allowed(worst),
             "relative_error": worst.relative(worst.error),
             "tolerance": self._allowed(worst),
-            "quantization_error": worst.relative(worst.noise),
+            "quantization_error": max(sums.relative(sums.noise) for sums in self.outputs.values()),
             "max_abs_error": self.largest_error,
             "top1": self.same_top / self.rows if self.rows else None,
         }

@@ -5,12 +5,13 @@ import os
 import pkgutil
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from qat.config.runtimes import RUNTIMES
-from qat.exporting.interface.loaded_model import LoadedModel
+from qat.exporting.interface.loaded_model import LoadedModel, Tapped
 from qat.support.errors import ConfigError, ExportError, require_one_of
 
 NO_KERNELS = "Plain torch computes a .pt2 file in float. The inductor runtime, with torchao, has int8 kernels."
@@ -24,6 +25,9 @@ class Writer(Protocol):
 
     def write_float(self, path: Path) -> None:
         """The same graph with float weights, to compare size and speed with. It may put other files beside it."""
+
+    def explaining(self) -> AbstractContextManager[None]:
+        """A block in which a runtime's error about a node of the file gets that node's place in the model."""
 
 
 def _installed(runtime: str) -> bool:
@@ -39,6 +43,8 @@ class Format:
     writer: str
     #: The runtime that is always installed, and takes any size of input at no cost.
     reference: str
+    #: `module:function` that takes a runtime's class and a path, and returns the file as `Tapped`.
+    tapping: str
 
     @property
     def runtimes(self) -> list[str]:
@@ -59,8 +65,8 @@ class Format:
 
 
 FORMATS = (
-    Format(".onnx", "qat.exporting.onnx.writer:make_writer", reference="onnxruntime"),
-    Format(".pt2", "qat.exporting.pt2.writer:make_writer", reference="torch"),
+    Format(".onnx", "qat.exporting.onnx.writer:make_writer", "onnxruntime", "qat.exporting.onnx.taps:open_tapped"),
+    Format(".pt2", "qat.exporting.pt2.writer:make_writer", "torch", "qat.exporting.pt2.taps:open_tapped"),
 )
 
 
@@ -76,6 +82,10 @@ def open_in(runtime: str, path: Path) -> LoadedModel:
     return pkgutil.resolve_name(RUNTIMES[runtime].loader)(path)
 
 
+def open_tapped_in(runtime: str, path: Path) -> Tapped:
+    return pkgutil.resolve_name(format_of(path).tapping)(pkgutil.resolve_name(RUNTIMES[runtime].loader), path)
+
+
 def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedModel:
     """Opens an exported file. The result takes and returns tensors as the model did.
 
@@ -85,7 +95,7 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
             The default is the first of them that is installed.
 
     Returns:
-        A callable that runs the file on the CPU.
+        A callable that runs the file on the CPU. It raises a `QatError` for a call that the file does not hold for.
 
     Example:
         >>> logits = qat.load("model.onnx")(images)
@@ -95,4 +105,8 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
     name = format_of(path).chosen(None if runtime is None else [runtime])[0]
     if RUNTIMES[name].kernels is None and runtime is None:
         warnings.warn(NO_KERNELS, stacklevel=2)
-    return open_in(name, Path(path))
+    loaded = open_in(name, Path(path))
+    if name in loaded.wrong_in:
+        others = " or ".join(each for each in format_of(path).runtimes if each not in loaded.wrong_in)
+        raise ExportError(f"The export's check found that {name} computes {path} wrongly. Load it in {others}.")
+    return loaded

@@ -1,16 +1,21 @@
 """A written file in one of its runtimes, beside the simulated network that it came from."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.agreement import Agreement
 from qat.exporting.capture.dynamic_shapes import fresh
-from qat.exporting.formats import format_of, open_in
-from qat.exporting.interface.packed_sequences import padded, taking_lengths
+from qat.exporting.formats import format_of, open_in, open_tapped_in
+from qat.exporting.interface.boundary import as_in_file, like_a_file
+from qat.exporting.interface.loaded_model import Tapped
+from qat.exporting.steps import Steps, compare_steps
+from qat.support.errors import ExportError
 from qat.support.examples import Example
+from qat.support.pytree import map_tensors
 
 
 class OpenFile:
@@ -24,17 +29,39 @@ class OpenFile:
         self.format = format_of(path)
         self.runtime_name = self.format.reference
         self.runtime = open_in(self.runtime_name, path)
+        self.tapped: Tapped | None = None
 
     def switch_to(self, runtime: str) -> None:
         if runtime != self.runtime_name:
-            self.runtime, self.runtime_name = open_in(runtime, self.path), runtime
+            self.runtime, self.runtime_name, self.tapped = open_in(runtime, self.path), runtime, None
+
+    def as_exported(self, example: Example) -> Example:
+        """A copy that is `as_in_file`. That of a float64 model is in fp32, as its replica is."""
+        copy = fresh(as_in_file(example))
+        return (
+            copy
+            if self.runtime.signature.doubles
+            else map_tensors(lambda x: x.float() if x.is_floating_point() else x, copy)
+        )
+
+    def takes(self, example: Example) -> bool:
+        try:
+            self.runtime.inputs(example)
+        except ExportError:
+            return False
+        return True
 
     def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
         """Adds the example to the agreement, and returns the runtime's result."""
-        example, simulate = padded(example), taking_lengths(self.network)
+        unchanged, simulate = self.as_exported(example), like_a_file(self.network)
         result = example(self.runtime)
-        simulated = fresh(example)(simulate)
+        simulated = fresh(unchanged)(simulate)
         with self.simulation.switched(fake_quant=False):
-            unquantized = fresh(example)(simulate)
-        agreement.add(padded(result), simulated, unquantized, source)
+            unquantized = unchanged(simulate)
+        agreement.add(as_in_file(result), simulated, unquantized, source)
         return result
+
+    def compare_steps(self, steps: Steps, example: Example) -> Sequence[Tensor]:
+        """Adds the example to `steps`, and returns the file's flat outputs."""
+        self.tapped = self.tapped or open_tapped_in(self.runtime_name, self.path)
+        return compare_steps(steps, self.network, self.simulation, self.tapped, self.as_exported(example))

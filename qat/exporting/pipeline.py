@@ -15,7 +15,7 @@ from qat.engine.copies import cpu_replica
 from qat.engine.prepare import unwrapped
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.exporting.check.evaluate_on_file import Serving
-from qat.exporting.check.task import Evaluate, Task, float_and_simulated
+from qat.exporting.check.task import Evaluate, Task, float_and_simulated, of_original
 from qat.exporting.check.verification import Verification
 from qat.exporting.destination import Destination, writing
 from qat.exporting.formats import format_of
@@ -69,11 +69,12 @@ def export(
         path: The file to write. Its suffix, `.onnx` or `.pt2`, picks the format.
         example_inputs: An example call of the model: a tensor, a tuple of arguments or a dict of keywords.
         example_kwargs: More keyword arguments for that call.
-        evaluate: A function that takes a model and returns its task metrics by name. It is called for the float
-            model, for the simulation, and for the file in each runtime.
-        **limits: What the check requires. `tolerance` bounds the outputs' relative error against the simulation.
-            `monitor` and `higher_is_better` pick a metric, whose loss `metric_tolerance` bounds against the
-            simulation and `max_drop` against float. `runtimes` names the runtimes to check in.
+        evaluate: A function that takes a model and returns its task metrics by name. It is called for the original
+            and the final weights in float, for the simulation, and for the file in each runtime.
+        **limits: What the check requires. `step_tolerance` and `tolerance` hold the file to the simulation.
+            `monitor` and `higher_is_better` pick a metric, whose relative loss `metric_tolerance` bounds against the
+            simulation and `max_drop` against the model before quantization. With no metric, `max_error` bounds the
+            outputs' distance from float. `runtimes` names the runtimes to check in.
 
     Returns:
         The `Report` of the check.
@@ -86,13 +87,15 @@ def export(
         >>> report.passed
         True
     """
-    example = as_examples(example_inputs, example_kwargs)[0]
+    example = as_examples(example_inputs, example_kwargs)[0].for_fp32_copy_of(model)
     checked_limits = Limits.named(limits)
     format_of(path).chosen(checked_limits.runtimes)
+    if evaluate is None:
+        checked_limits.require_no_metric("there is none. Pass evaluate=, or bound the outputs with max_error=")
 
     def task(replica: nn.Module) -> Task:
         assert evaluate is not None
-        return Task(replica, evaluate, float_and_simulated(evaluate, replica))
+        return Task(replica, evaluate, {**of_original(evaluate, replica), **float_and_simulated(evaluate, replica)})
 
     job = Export(cpu_replica(unwrapped(model)), "", example, checked_limits, task if evaluate else None)
     with closing(Destination(Path(path))) as destination:
@@ -105,6 +108,8 @@ def export(
 
 def _stand_in_for_unseen(simulation: Simulation) -> dict[int, str]:
     """Gives each range that never saw data a finite value, and returns those by index."""
+    if simulation.has_new_layers():
+        simulation.require_same_layers()
     if not simulation.index.active:
         raise ExportError("The mapping quantizes nothing in this model. qat.describe(model) shows why.")
     unseen = simulation.ranges.assume_unit_range()

@@ -8,7 +8,7 @@ from qat.exporting.interface.signature import Record
 from qat.support.files import replacing
 
 FORMAT_VERSION = 1
-VARIANTS = ("float", "simulated", "int8")
+VARIANTS = ("original", "float", "simulated", "int8")
 
 
 class Report(Record):
@@ -20,8 +20,10 @@ class Report(Record):
         passed: Whether the file met every limit in the first runtime.
         failures: What failed, in words.
         notes: Remarks, such as why int8 is slower than float.
-        metrics: The task metrics by name, for each of `float`, `simulated` and `int8`.
-        agreement: How closely the file follows the simulation, such as its `relative_error`.
+        metrics: The task metrics by name, for each of `original`, `float`, `simulated` and `int8`. The first is the
+            model before quantization, and the second the final weights with fake quantization off.
+        steps: The comparison of each step of the file with the simulation's.
+        agreement: How closely the file's outputs follow the simulation's, such as its `relative_error`.
         size_bytes: The size of the `float` and the `int8` file.
         latency_ms: The median latency of the `float` and the `int8` file.
 
@@ -39,11 +41,11 @@ class Report(Record):
             scratch.write_text(json.dumps(plain, indent=2) + "\n")
 
     def comparison(self) -> list[tuple[Any, ...]]:
-        """Rows of (what, float, simulated, int8), with None where a figure does not apply."""
-        rows = [(name, *(self.metrics[v].get(name) for v in VARIANTS)) for name in self.metrics["int8"]]
-        rows.append(("size (kB)", self.size_bytes["float"] / 1000, None, self.size_bytes["int8"] / 1000))
+        """Rows of (what, original, float, simulated, int8), with None where a figure does not apply."""
+        rows = [(name, *(self.metrics.get(v, {}).get(name) for v in VARIANTS)) for name in self.metrics["int8"]]
+        rows.append(("size (kB)", None, self.size_bytes["float"] / 1000, None, self.size_bytes["int8"] / 1000))
         timed = self.latencies().items()
-        return rows + [(f"ms in {name}", latency["float"], None, latency["int8"]) for name, latency in timed]
+        return rows + [(f"ms in {name}", None, latency["float"], None, latency["int8"]) for name, latency in timed]
 
     def latencies(self) -> dict[str, dict[str, float]]:
         """The float and int8 latency in ms, for each runtime that was timed."""

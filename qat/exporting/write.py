@@ -1,27 +1,22 @@
 """Writes one module of a prepared model as an int8 file, with every dimension free (dynamic) that can be."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import nn
 
 from qat.engine.simulation.simulation import Simulation
-from qat.exporting.agreement import Agreement, default_tolerance
 from qat.exporting.capture import dynamic_shapes
 from qat.exporting.capture.capture import Captured, capture
+from qat.exporting.capture.dynamic_shapes import Dimension
 from qat.exporting.formats import Writer, format_of
-from qat.exporting.interface.packed_sequences import padded, taking_lengths
+from qat.exporting.interface import conditions
+from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.open_file import OpenFile
+from qat.exporting.probing import Probing
 from qat.support.errors import ExportError
 from qat.support.examples import Example
-from qat.support.pytree import map_tensors, tensors_in
-
-#: With fewer output values than this, a comparison is mostly chance.
-ENOUGH_VALUES = 256
-PROBE_MARGIN = 0.02
-_JITTERED_COPIES = 8
 
 
 @dataclass
@@ -31,23 +26,26 @@ class Candidate:
     file: OpenFile
     captured: Captured
     writer: Writer
-    #: The example at other sizes, each with the dimensions that were changed.
-    probes: list[tuple[list[dynamic_shapes.Dimension], Example]]
+    #: Why each dimension was fixed that the model's own code would leave free.
+    reasons: dict[Dimension, str]
 
-    def compare_around(self, agreement: Agreement, example: Example) -> None:
-        """Compares on the example, and on others too where a model's few outputs give too little to judge by."""
-        generator = torch.Generator().manual_seed(0)
+    def fixed_axes(self) -> dict[str, dict[str, str]]:
+        """By input and axis: why that size is fixed."""
+        reasons = {at: f"the model needs this size: {place}" for at, place in self.captured.fixed_at.items()}
+        reasons |= self.reasons
+        return {
+            name: {
+                str(axis): reasons.get((index, axis), f"it is {size} in the example")
+                for axis, size in enumerate(shape)
+                if isinstance(size, int)
+            }
+            for index, (name, shape) in enumerate(self.captured.shapes.items())
+        }
 
-        def jitter(x: torch.Tensor) -> torch.Tensor:
-            return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
-
-        others = [probe for _, probe in self.probes]
-        if any(x.is_floating_point() for x in tensors_in(example)):
-            others += [map_tensors(jitter, example) for _ in range(_JITTERED_COPIES)]
-        self.file.compare(agreement, example)
-        for other in others:
-            if agreement.values < ENOUGH_VALUES:
-                self.file.compare(agreement, other)
+    def conditions(self) -> list[dict[str, Any]]:
+        """What the free sizes must meet, and where in the model that comes from."""
+        guards = self.captured.enforced
+        return [{"condition": conditions.text(each.condition), "from": str(each.place) or None} for each in guards]
 
 
 def write_candidate(
@@ -57,51 +55,51 @@ def write_candidate(
 
     `network` is on the CPU, in eval mode, with fake-quant on. `only_batch` fixes all but the first from the start.
     """
-    example = dynamic_shapes.without_unit_batch(taking_lengths(network), padded(example))
-    free = {dimension for dimension, size in dynamic_shapes.sizes(example).items() if size > 1}
-    free = {dimension for dimension in free if dimension[1] == 0 or not only_batch}
+    given = as_in_file(example)
+    grown = dynamic_shapes.without_unit_batch(like_a_file(network), given)
+    candidate = _write_most_free(network, simulation, grown, path, only_batch)
+    if grown is given or candidate.file.takes(given):
+        return candidate
+    return _write_most_free(network, simulation, given, path, only_batch)
+
+
+def _write_most_free(
+    network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool
+) -> Candidate:
+    free = {at for at, size in dynamic_shapes.sizes(example).items() if size > 1 and (at[1] == 0 or not only_batch)}
+    reasons: dict[Dimension, str] = {}
     while True:
         try:
-            candidate = _write(network, simulation, example, path, free)
-            failing = _failing_dimensions(candidate)
-        except ExportError:
-            failing = {dimension for dimension in free if dimension[1] > 0}
-            if not failing:
+            candidate, wrong = _write(network, simulation, example, path, free)
+        except ExportError as error:
+            # The batch size is the last to give up.
+            blamed = {dimension for dimension in free if dimension[1] > 0} or free
+            if not blamed:
                 raise
-        if not failing:
-            return candidate
-        free -= failing
+            wrong = dict.fromkeys(blamed, f"the export fails with free sizes ({error})")
+        else:
+            if not wrong:
+                candidate.reasons = reasons
+                return candidate
+        free = free - wrong.keys()
+        reasons |= wrong
 
 
 def _write(
-    network: nn.Module, simulation: Simulation, example: Example, path: Path, free: set[dynamic_shapes.Dimension]
-) -> Candidate:
+    network: nn.Module, simulation: Simulation, example: Example, path: Path, free: set[Dimension]
+) -> tuple[Candidate, dict[Dimension, str]]:
+    """The file, and the dimensions that must not stay free in it."""
     captured = capture(network, simulation, example, free)
     writer = format_of(path).make_writer(captured, simulation)
-    writer.write(path)
-    others = dynamic_shapes.other_sizes(example, captured.free)
-    probes = [(group, other) for group, other in others if dynamic_shapes.runs(taking_lengths(network), other)]
-    return Candidate(OpenFile(network, simulation, path), captured, writer, probes)
 
+    def written() -> Candidate:
+        writer.write(path)
+        with writer.explaining():
+            return Candidate(OpenFile(network, simulation, path), captured, writer, {})
 
-def _errors(file: OpenFile, example: Example) -> tuple[float, float]:
-    """The relative errors of the file and of quantization itself."""
-    agreement = Agreement(None)
-    try:
-        file.compare(agreement, example)
-    except ExportError:
-        return math.inf, 0.0
-    summary = agreement.summary()
-    return summary["relative_error"], summary["quantization_error"]
-
-
-def _failing_dimensions(candidate: Candidate) -> set[dynamic_shapes.Dimension]:
-    """The free dimensions at which the file is wrong. Export drops conditions such as an even size, so try others."""
-    traced = _errors(candidate.file, candidate.captured.example)
-    errors = [_errors(candidate.file, probe) for _, probe in candidate.probes]
-    # One probe's noise may be small by chance, and a wrong branch is off by far more than rounding.
-    allowed = default_tolerance(PROBE_MARGIN + max(noise for _, noise in (traced, *errors)))
-    if traced[0] > allowed:
-        return set()  # The sizes are not to blame, and the check will say so.
-    failed = (group for (group, _), (error, _) in zip(candidate.probes, errors, strict=True) if error > allowed)
-    return {dimension for group in failed for dimension in group}
+    candidate = written()
+    if inexpressible := captured.inexpressible:
+        return candidate, {at: f"the model's code depends on it: {place}" for at, place in inexpressible.items()}
+    found = Probing(candidate.file, captured).findings()
+    captured.enforced += found.guards
+    return written() if found.guards and not found.wrong else candidate, found.wrong

@@ -17,7 +17,10 @@ from qat.support.distributed import many_ranks
 #: towards zero from the steps before that.
 #: SKIPPED counts the updates that met an inf or a NaN.
 #: CUT_LOW and CUT_HIGH are the fractions of a batch's extremes that calibration found best to clip.
-NEGATED_LOW, HIGH, SEEN, SKIPPED, CUT_LOW, CUT_HIGH = range(6)
+#: OUTGROWN is above 0 once a learned range has been left far behind by its tensor, as in a layer that starts at zero.
+#: Learning only multiplies a range and could never catch up, so from then on that range is observed.
+NEGATED_LOW, HIGH, SEEN, SKIPPED, CUT_LOW, CUT_HIGH, OUTGROWN = range(7)
+FAR_BEHIND = 8.0
 #: The logarithm of each end of a learned range changes by at most this much in one optimizer step.
 LARGEST_MOVE = 0.1
 UNBOUNDED = (-math.inf, math.inf)
@@ -60,7 +63,7 @@ class Ranges:
         self.activations = sum(isinstance(entry.spec, Activations) for entry in entries)
         settings = torch.tensor([_settings(entry) for entry in entries], dtype=torch.float32).reshape(-1, 11)
         self.settings = settings.repeat_interleave(torch.tensor(self.sizes, dtype=torch.long), dim=0)
-        self.state = torch.zeros(self.starts[-1], 6, dtype=torch.float32)
+        self.state = torch.zeros(self.starts[-1], 7, dtype=torch.float32)
         #: Since the last commit: -min, max, and 1 if a batch held an inf or a NaN. -inf means no data.
         self.pending = torch.full((self.starts[-1], 3), -math.inf, dtype=torch.float32)
         self.has_collected = False
@@ -125,26 +128,31 @@ class Ranges:
             # The state is reduced too, so ranks that somehow differ are equal again after one step.
             message = torch.cat((self.pending, self.state), dim=1)
             dist.all_reduce(message, op=dist.ReduceOp.MAX)
-            pending, state = message.split((3, 6), dim=1)
+            pending, state = message.split((3, 7), dim=1)
         else:
             pending, state = self.pending, self.state
         batch, broken = pending.split((2, 1), dim=1)
         momentum, min_max, fixed, learned, symmetric = self.settings[:, :5].split(1, dim=1)
-        old, seen, skipped, cut = state.split((2, 1, 1, 2), dim=1)
+        old, seen, skipped, cut, outgrown = state.split((2, 1, 1, 2, 1), dim=1)
         usable = batch.isfinite().all(dim=1, keepdim=True) & (fixed == 0)
-        cut = torch.zeros_like(cut) if restart else cut
+        cut, outgrown = (torch.zeros_like(each) if restart else each for each in (cut, outgrown))
         batch = batch * (1 - cut)
         known = old / torch.where(seen > 0, seen, 1.0)
         averaged = known + momentum * (batch - known)
         moved = torch.where((min_max > 0) | widen, torch.maximum(known, batch), averaged)
         if moves is not None:
             moves = torch.where(symmetric > 0, moves.sum(1, keepdim=True), moves).nan_to_num(0)
-            moved = torch.where(learned > 0, known * moves.clamp(-LARGEST_MOVE, LARGEST_MOVE).exp(), moved)
+            behind = batch.amax(1, keepdim=True) > FAR_BEHIND * known.amax(1, keepdim=True)
+            outgrown = torch.where(behind & usable & (seen > 0) & (learned > 0) & (not restart), 1.0, outgrown)
+            followed = torch.where(
+                outgrown > 0, torch.maximum(moved, batch), known * moves.clamp(-LARGEST_MOVE, LARGEST_MOVE).exp()
+            )
+            moved = torch.where(learned > 0, followed, moved)
         moved = torch.where((seen == 0) | restart, batch, moved)
         # With equalization, the range's end does the clamping of a fused ReLU6, so it must stay within that bound.
         moved = torch.minimum(moved, self.settings[:, 7:9].abs())
-        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0), cut)
-        self.state.copy_(torch.cat(columns, dim=1))
+        columns = (torch.where(usable, moved, old), torch.where(usable, 1.0, seen), skipped + (broken > 0))
+        self.state.copy_(torch.cat((*columns, cut, outgrown), dim=1))
         self.discard()
 
     def clip(self, index: int, ends: Tensor, typical: Tensor) -> None:
@@ -155,7 +163,7 @@ class Ranges:
         """
         state = self.state[self.rows(index)]
         state[:, :SEEN] = torch.minimum(state[:, :SEEN], ends)
-        state[:, CUT_LOW:] = torch.where(typical > 0, 1 - ends / typical, 0).clamp(0, 1)
+        state[:, CUT_LOW:OUTGROWN] = torch.where(typical > 0, 1 - ends / typical, 0).clamp(0, 1)
 
     def none_seen(self) -> bool:
         """Whether no range has seen data. Fixed ranges do not count."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from qat.support.errors import ConfigError
-from qat.support.pytree import map_tensors, tensors_in
+from qat.support.pytree import closed, map_tensors, opened, tensors_in
 
 
 class Example(NamedTuple):
@@ -21,17 +21,30 @@ class Example(NamedTuple):
         return model(*self.args, **self.kwargs)
 
     def placed_like(self, model: nn.Module) -> "Example":
-        """A copy on the model's device and in its float dtype. It is a copy because models change inputs in place."""
-        weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
+        """A copy on the model's device and in its float dtype. It is a copy because models change inputs in place.
+
+        A float64 input keeps its type: a model may need the digits, as when it centres timestamps.
+        """
+        weight = _first_weight(model)
         # Inputs that are partly on a GPU were placed on purpose: the lengths of packed sequences stay on the CPU.
         placed_already = not weight.is_cpu and any(tensor.device == weight.device for tensor in tensors_in(self))
 
         def place(tensor: Tensor) -> Tensor:
-            dtype = weight.dtype if tensor.is_floating_point() else tensor.dtype
+            dtype = weight.dtype if tensor.is_floating_point() and tensor.dtype != torch.float64 else tensor.dtype
             return tensor.detach().to(tensor.device if placed_already else weight.device, dtype, copy=True)
 
-        placed = map_tensors(place, self)
+        placed = closed(map_tensors(place, opened(self)))
         return map_tensors(lambda packed: packed._replace(batch_sizes=packed.batch_sizes.cpu()), placed, PackedSequence)
+
+    def for_fp32_copy_of(self, model: nn.Module) -> "Example":
+        """A float64 model is exported in fp32, and so are its inputs."""
+        if _first_weight(model).dtype != torch.float64:
+            return self
+        return closed(map_tensors(lambda x: x.float() if x.is_floating_point() else x, opened(self)))
+
+
+def _first_weight(model: nn.Module) -> Tensor:
+    return next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
 
 
 def batch_size(example: Example) -> int:

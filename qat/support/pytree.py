@@ -6,11 +6,17 @@ torch's pytree treats an unregistered dataclass as one leaf, and models return t
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 
 PLAIN = (type(None), bool, int, float, str)
+#: What numbers become under `torch.export`.
+SYMBOLIC = (SymInt, SymFloat, SymBool)
+#: How many plain objects may lie inside each other. Anything deeper is taken as one value.
+_DEEPEST_OBJECT = 4
 
 
 def members(value: Any) -> dict[Any, Any] | None:
@@ -33,12 +39,13 @@ def named_tensors(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tupl
             yield from named_tensors(member, (*path, key))
 
 
-def plain_values(value: Any, path: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """The numbers, strings and Nones in a structure, by their dotted paths."""
-    if isinstance(value, PLAIN):
-        return {".".join(map(str, path)): value}
-    items = (members(value) or {}).items()
-    return {name: plain for key, item in items for name, plain in plain_values(item, (*path, key)).items()}
+def leaves(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Everything in a structure that is no container, with its path."""
+    if isinstance(value, Tensor) or (items := members(value)) is None:
+        yield path, value
+        return
+    for key, item in items.items():
+        yield from leaves(item, (*path, key))
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -51,14 +58,63 @@ def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor)
         return function(value)
     if isinstance(value, Tensor) or not tensors_in(value):
         return value
-    mapped = {key: map_tensors(function, member, kind) for key, member in (members(value) or {}).items()}
-    if isinstance(value, tuple | list):
-        build: Any = getattr(value, "_make", type(value))
-        return build(mapped.values())
-    result = copy.copy(value)
-    for key, member in mapped.items():
-        if isinstance(value, Mapping):
-            result[key] = member
-        else:
-            object.__setattr__(result, key, member)
+    items = (members(value) or {}).items()
+    return _rebuilt(value, {key: map_tensors(function, member, kind) for key, member in items})
+
+
+def _rebuilt(container: Any, items: dict[Any, Any]) -> Any:
+    if isinstance(container, tuple | list):
+        build: Any = getattr(container, "_make", type(container))
+        return build(items.values())
+    result = copy.copy(container)
+    for key, member in items.items():
+        assign(result, key, member)
     return result
+
+
+def assign(holder: Any, key: Any, value: Any) -> None:
+    """Sets an item of a mapping or a list, or an attribute of anything else."""
+    if isinstance(holder, Mapping | list):
+        holder[key] = value  # type: ignore[index]
+    else:
+        object.__setattr__(holder, key, value)
+
+
+class Opened(dict[str, Any]):
+    """The attributes of a plain object, such as a KV cache, so that the functions above see its tensors."""
+
+    original: Any
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """A plain object's attributes, in slots too. Code, modules and enum members have none."""
+    if callable(value) or isinstance(value, (*PLAIN, Tensor, Enum, ModuleType, *SYMBOLIC)):
+        return {}
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    in_slots = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
+    return {**in_slots, **getattr(value, "__dict__", {})}
+
+
+def _with_members(function: Callable[[Any], Any], container: Any, items: dict[Any, Any]) -> Any:
+    """Lists and dicts are always copied, since a model may add to them."""
+    mapped = {key: function(member) for key, member in items.items()}
+    same = type(container) not in (list, dict) and all(mapped[key] is member for key, member in items.items())
+    return container if same else _rebuilt(container, mapped)
+
+
+def opened(value: Any, depth: int = _DEEPEST_OBJECT) -> Any:
+    """The structure with an `Opened` in place of each plain object."""
+    if (items := members(value)) is not None:
+        return _with_members(lambda member: opened(member, depth), value, items)
+    if not depth or not (items := attributes(value)):
+        return value
+    result = Opened({name: opened(member, depth - 1) for name, member in items.items()})
+    result.original = value
+    return result
+
+
+def closed(value: Any) -> Any:
+    """The inverse of `opened`. The objects are copies, which a model may change."""
+    if isinstance(value, Opened):
+        return _rebuilt(value.original, {name: closed(member) for name, member in value.items()})
+    return value if (items := members(value)) is None else _with_members(closed, value, items)

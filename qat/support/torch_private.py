@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 #: The base of all of torch's batch norms.
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -33,6 +34,11 @@ def is_view(tensor: Tensor) -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def in_func_transform() -> bool:
+    """Whether this runs under `vmap`, `grad` or another of `torch.func`'s transforms."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def overloads_of(op: Any) -> list[Any]:
@@ -73,7 +79,7 @@ def forward_pre_hooks(module: nn.Module) -> dict[Any, Any]:
 
 def compiled_inside(module: nn.Module) -> nn.Module | None:
     """The real module, if this one is the shell that `torch.compile` puts around it."""
-    return module._modules.get("_orig_mod")
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401  (TorchScript's has no get)
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -14,17 +14,6 @@ from qat.support.examples import Example
 from qat.support.pytree import tensors_in
 
 
-def looks_untrained(model: nn.Module) -> bool:
-    """Whether the weights look freshly initialized.
-
-    Training moves a norm layer's gains away from 1, and some weights past the bound of torch's default initialization.
-    """
-    weights = [w for module in model.modules() if isinstance(w := getattr(module, "weight", None), nn.Parameter)]
-    if gains := [weight for weight in weights if weight.dim() == 1]:
-        return all(bool((gain == 1).all()) for gain in gains)
-    return bool(weights) and all(bool(weight.abs().max() <= weight[0].numel() ** -0.5) for weight in weights)
-
-
 class Teacher:
     """A frozen float copy of a prepared model, for distillation (Hinton et al. 2015, arXiv:1503.02531).
 
@@ -46,6 +35,8 @@ class Teacher:
         self.model = device_replica(unwrapped(model))
         simulation_of(self.model).detach()
         self.model.requires_grad_(False)
+        original = simulation_of(model).original
+        original.was_distilled = original.was_distilled or not original.was_trained
 
     @torch.no_grad()
     def predict(self, example: Example, module: str = "", method: str = "forward") -> Any:

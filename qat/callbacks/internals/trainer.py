@@ -81,6 +81,14 @@ def unsynced_metrics(trainer: Trainer) -> Iterator[tuple[str, str, float]]:
             yield name, reduction, float(logged.cumulated_batch_size) if reduction == "mean" else 1.0
 
 
+def metric_directions(trainer: Trainer) -> dict[str, bool]:
+    """For each logged torchmetrics object that says so: whether higher is better."""
+    results: Any = trainer._results
+    objects = (logged for logged in results.values() if not logged.is_tensor)
+    found = {results._forked_name(each, on_step=False)[1]: each.value.higher_is_better for each in objects}
+    return {name: higher for name, higher in found.items() if higher is not None}
+
+
 def forget_metric_objects(module: LightningModule) -> None:
     """Lightning knows a module's torchmetrics by their ids, which a copy of the module does not share."""
     module._metric_attributes = None

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from dataclasses import dataclass, replace
 from importlib import resources
 from typing import Any
@@ -17,6 +16,8 @@ from qat.cli.build import targets
 from qat.cli.config import effects
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, Grid, QConfigs, Rule
+from qat.config.directions import higher_is_better
+from qat.config.limits import ON_A_METRIC, Limits
 from qat.config.mapping import QConfigMapping
 from qat.config.qconfig import PARTS, QConfig
 from qat.support.errors import ConfigError
@@ -117,15 +118,31 @@ def _optimizer(section: dict[str, Any], params: Any) -> torch.optim.Optimizer:
 def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
     """The metric that picks the best checkpoint, and whether its `max` or `min` is best."""
     monitor = config.export.monitor or ("val/accuracy" if isinstance(experiment.module, Classification) else None)
-    if monitor is not None and config.export.mode is None and not re.search("acc|loss", monitor):
+    if monitor is None or config.export.mode is not None:
+        return monitor, config.export.mode or "max"
+    if (higher := higher_is_better(monitor)) is None:
         raise ConfigError(f"Is a higher {monitor} better? Add export.mode=max or export.mode=min.")
-    return monitor, config.export.mode or ("min" if "loss" in (monitor or "") else "max")
+    return monitor, "max" if higher else "min"
 
 
-def export_limits(config: Config, experiment: Experiment) -> dict[str, Any]:
+def export_limits(job: Job, config: Config, experiment: Experiment, has_validation: bool = True) -> dict[str, Any]:
+    """The limits that were typed, or that differ from their defaults.
+
+    A checkpoint can be exported without its data. Its stored limits on the metric are then left out.
+    """
     monitor, mode = monitored(config, experiment)
-    limits = config.export.model_dump(include={"tolerance", "metric_tolerance", "max_drop", "runtimes"})
-    return {**limits, "monitor": monitor, "higher_is_better": mode == "max"}
+    names = {"step_tolerance", "tolerance", "metric_tolerance", "max_drop", "max_error", "runtimes"}
+    values = config.export.model_dump(include=names)
+    if monitor is not None or config.export.mode is not None:
+        values.update(monitor=monitor, higher_is_better=mode == "max")
+
+    def applies(name: str, value: Any) -> bool:
+        if f"export.{'mode' if name == 'higher_is_better' else name}" in job.given:
+            return True
+        is_chosen = name == "max_drop" and value is None
+        return value != getattr(Limits, name) and (has_validation or is_chosen or name not in ON_A_METRIC)
+
+    return {name: value for name, value in values.items() if applies(name, value)}
 
 
 def max_samples(job: Job, config: Config) -> int | None:

@@ -13,10 +13,12 @@ from qat.cli.config.schema import Config
 from qat.engine.simulation.simulation import simulation_of
 from qat.exporting.agreement import Agreement
 from qat.exporting.check.evaluate_on_file import Serving
+from qat.exporting.check.real_samples import fewer
 from qat.exporting.check.task import score
 from qat.exporting.check.verification import COMPARED_SAMPLES
 from qat.exporting.interface.loaded_model import weights_digest
 from qat.exporting.open_file import OpenFile
+from qat.exporting.steps import Steps
 from qat.support.errors import DataError, ExportError
 
 
@@ -43,7 +45,7 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
         raise ExportError(f"{another}: it was made from other weights. Give the checkpoint that its report names.")
     file.switch_to(file.format.chosen((config.export.runtimes or [])[:1])[0])
 
-    task = validation.task(experiment.max_samples(opened.job, config))(module)
+    task = validation.task(experiment.max_samples(opened.job, config), opened.original)(module)
     agreement = Agreement(config.export.tolerance)
     with TemporaryDirectory() as folder:
         serving = Serving(file, opened.network, module, Path(folder))
@@ -57,4 +59,8 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
         )
     if not (summary := agreement.summary())["passed"]:
         raise ExportError(f"{another}: its outputs are {summary['relative_error']:.0%} away from that model's.")
+    if file.runtime.steps and serving.first_call is not None:
+        file.compare_steps(steps := Steps(config.export.step_tolerance), fewer(file, serving.first_call, 4))
+        if failing := list(steps.failing):
+            raise ExportError(f"{another}: its values differ from that model's at {failing[0]}. Export it again.")
     return {**task.scores, "int8": scores}

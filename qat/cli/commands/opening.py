@@ -16,10 +16,11 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from qat.callbacks.data.dry_runs import DryRuns, replay, run_like_lightning
+from qat.callbacks.export import Int8Export
 from qat.callbacks.internals import trainer as internals
 from qat.callbacks.network import choose_network, network_examples
 from qat.callbacks.training import QuantizationAwareTraining
-from qat.callbacks.validation import Validation
+from qat.callbacks.validation import Original, Validation
 from qat.cli.build import data as data_module
 from qat.cli.build import experiment, trainer
 from qat.cli.build.cluster import limit_threads
@@ -60,6 +61,7 @@ class Opened:
     qconfig: QConfigs
     #: For the report: the classes, the preprocessing and what the model was calibrated on.
     entries: dict[str, Any]
+    original: Original
 
     def validation(self) -> Validation | None:
         source = self.data or self.built.module
@@ -68,8 +70,11 @@ class Opened:
         return Validation(source.val_dataloader(), self.data)
 
     def export(self) -> Export:
-        limits, validation = Limits(**experiment.export_limits(self.config, self.built)), self.validation()
-        task = validation.task(experiment.max_samples(self.job, self.config)) if validation else None
+        validation = self.validation()
+        limits = Limits.named(experiment.export_limits(self.job, self.config, self.built, validation is not None))
+        if validation is None:
+            limits.require_no_metric("there is no validation data. Add it, or use export.max_error")
+        task = validation.task(experiment.max_samples(self.job, self.config), self.original) if validation else None
         return Export(self.built.module, self.network, self.example, limits, task)
 
     def scratch_report(self) -> Report:
@@ -180,8 +185,11 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
     entries.update(getattr(data, "report_entries", {}) if is_here or isinstance(data, SplitData) else {})
     data = data if is_here else None
     blank = Example(*run["example"]) if data is None and run.get("example") else None
-    example = network_examples(built.module.float(), network, blank or data_module.example_for(built, data), None)[0]
-    opened = Opened(job, config, built, data, network, example, parts, qconfig, entries)
+    example = network_examples(built.module, network, blank or data_module.example_for(built, data), None)[0]
+    example = example.for_fp32_copy_of(built.module)
+    built.module.float()
+    original = checkpoint.get("callbacks", {}).get(Int8Export.__name__, {}).get("original", [])
+    opened = Opened(job, config, built, data, network, example, parts, qconfig, entries, original)
     if not quantization:
         opened.prepare(built.module, qconfig)
         if calibrates:

@@ -133,9 +133,11 @@ class Export(Section):
     enabled: bool = True
     format: Literal["onnx", "pt2"] = "onnx"
     runtimes: Names | None = None
+    step_tolerance: NonNegativeFloat = Limits.step_tolerance
     tolerance: NonNegativeFloat | None = None
-    metric_tolerance: NonNegativeFloat = Limits.metric_tolerance
-    max_drop: NonNegativeFloat | None = 0.05
+    metric_tolerance: NonNegativeFloat | None = Limits.metric_tolerance
+    max_drop: NonNegativeFloat | None = Limits.max_drop
+    max_error: NonNegativeFloat | None = Limits.max_error
     #: The file runs on at most this many validation samples. Left out, that is 10,000, and all in `qat evaluate`.
     max_samples: PositiveInt | None = None
     #: The metric that picks the best checkpoint, and that the limits apply to.

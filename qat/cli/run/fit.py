@@ -110,7 +110,7 @@ def _callbacks(
         resuming.require_own_optimizer_unchanged(changed)
     callbacks += [record] if quantization is None else [quantization, record]
     if quantization is not None and config.export.enabled:
-        limits = {**experiment.export_limits(config, built), "max_samples": experiment.max_samples(job, config)}
+        limits = {**experiment.export_limits(job, config, built), "max_samples": experiment.max_samples(job, config)}
         callbacks.append(Int8Export(folder / "export", config.export.format, **limits))
     return [*callbacks, BestCheckpoint(folder / "checkpoints", *experiment.monitored(config, built))]
 
@@ -142,7 +142,7 @@ def _run(lightning: Trainer, built: Experiment, data: Any, resumed: Path | None,
             display.show_report(error.report)
         remedy = (
             f"The checkpoints are kept in {folder / 'checkpoints'}. Train for longer or leave layers in float; "
-            "to accept this model, run qat convert with a wider export.* limit."
+            f"to accept this model, run qat convert run_dir={shlex.quote(str(folder))} with that limit under export."
         )
         raise FailedCheck(error.report, remedy) from None
     finally:

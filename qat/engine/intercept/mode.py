@@ -55,12 +55,13 @@ class Walker(TorchFunctionMode):
     Args:
         owner: Only the scopes with this owner are part of the pass.
         caching: The keys of the scopes whose first call fills a cache, and so runs other ops than later calls.
+        passing_ops: The ops of the table that are no sites in this pass.
     """
 
-    def __init__(self, owner: object, caching: Collection[str] = ()) -> None:
+    def __init__(self, owner: object, caching: Collection[str] = (), passing_ops: Collection[str] = ()) -> None:
         super().__init__()
         self.owner = owner
-        self.caching = caching
+        self.caching, self.passing_ops = caching, passing_ops
         self.frame: Frame | None = None
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
@@ -124,7 +125,7 @@ class Walker(TorchFunctionMode):
     def _dispatch(self, frame: Frame, function: Any, op: Op | None, args: Any, kwargs: Any) -> Any:
         frame.hidden = True
         try:
-            if op is not None and op.role not in ("keeps_range", "float"):
+            if op is not None and op.role not in ("keeps_range", "float") and op.name not in self.passing_ops:
                 arguments = Arguments(op, args, kwargs)
                 # Arithmetic on scalars, as on losses, and on integers is never a site.
                 if op.role == "weighted" or any(operand.dim() > 0 for operand in arguments.operands()):

@@ -39,6 +39,10 @@ class Weighted:
     channel_axis: int | None = None
     #: Whether either operand may be the weight, as in `matmul`.
     either_side: bool = False
+    #: Whether the product may run over any axes, and its weight have any rank. See `contraction.py`.
+    contracts: bool = False
+    #: The parameter that is added to such a product's result, in float.
+    addend: str | None = None
     #: Whether a lookup sums its rows, as `embedding_bag` does.
     sums_rows: bool = False
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ def _has_axes(arguments: Arguments) -> bool:
     return arguments.get("dim", arguments.get("axis")) is not None
 
 
+def _has_plain_axes(arguments: Arguments) -> bool:
+    dims = arguments.get("dims", 2)
+    return isinstance(dims, int) or (not isinstance(dims, Tensor) and all(isinstance(d, list | tuple) for d in dims))
+
+
+def _einsum_of_list(equation: str, operands: list[Tensor]) -> Tensor:
+    return torch.einsum(equation, *operands)
+
+
 _BINARY: dict[str, Any] = {"operands": ("input", "other"), "fresh": True}
 
 # Ops with a weight
@@ -65,8 +75,16 @@ for _n in "123":
 _row("linear", "weighted", "input weight bias", weighted=Weighted("product"), fresh=True)
 _ADDMM = Weighted("product", input="mat1", weight="mat2", bias="input", weight_axis=1)
 _row("addmm", "weighted", "input mat1 mat2", weighted=_ADDMM, operands=("mat1", "mat2"), fresh=True)
-_MATMUL = Weighted("product", weight="other", weight_axis=1, either_side=True)
+_MATMUL = Weighted("product", weight="other", bias="", weight_axis=1, either_side=True, contracts=True)
 _row("matmul", "weighted", "input other", "mm __matmul__", weighted=_MATMUL, **_BINARY)
+_row("bmm", "weighted", "input other", weighted=_MATMUL, **_BINARY)
+_BADDBMM = replace(_MATMUL, input="batch1", weight="batch2", addend="input")
+_row("baddbmm", "weighted", "input batch1 batch2", weighted=_BADDBMM, operands=("batch1", "batch2"), fresh=True)
+# These two may return a view of an operand, so their result is not fresh.
+_ANY_AXES: dict[str, Any] = {"weighted": _MATMUL, "operands": ("input", "other")}
+_row("einsum", "weighted", "equation input other", applies=lambda call: len(call.args) == 3, **_ANY_AXES)
+_row("einsum", "composite", decomposition=_einsum_of_list, applies=lambda call: isinstance(call.args[-1], list | tuple))
+_row("tensordot", "weighted", "input other dims", applies=_has_plain_axes, **_ANY_AXES)
 # torch.embedding and its like order their arguments differently, and nn's modules never call them directly.
 _LOOKUP: dict[str, Any] = {"parameters": ("input", "weight"), "operands": ()}
 add_row(Op("embedding", "weighted", (F.embedding,), weighted=Weighted("lookup"), **_LOOKUP))
@@ -91,7 +109,6 @@ for _n in "123":
 _row("add", "own_range", "input other", "iadd __add__ __radd__ __iadd__", commutes_with_factors=True, **_BINARY)
 _MUL = "imul multiply __mul__ __rmul__ __imul__"
 _row("mul", "own_range", "input other", _MUL, commutes_with_factors=True, **_BINARY)
-_row("bmm", "own_range", "input other", **_BINARY)
 _row("cat", "own_range", "tensors", "concat concatenate", operands=("tensors",), fresh=True)
 # A mean over all axes is a loss or a statistic, so it is not a site.
 _row("mean", "own_range", "input dim", fresh=True, applies=_has_axes)

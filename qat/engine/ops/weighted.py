@@ -6,6 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from qat.engine.ops.contraction import Contraction, labels_of
 from qat.engine.ops.op import Arguments, Weighted
 
 
@@ -15,6 +16,22 @@ def stored_operands(arguments: Arguments, left: bool) -> tuple[Tensor, Tensor, T
     assert row is not None
     input, weight = arguments.get(row.input), arguments.get(row.weight)
     return (weight, input, None) if left else (input, weight, arguments.get(row.bias))
+
+
+def contraction_of(arguments: Arguments, left: bool) -> Contraction | None:
+    """None for an op that is no such product, and for `matmul` with a matrix, which needs no rearranging."""
+    row = arguments.op.weighted
+    if row is None or not row.contracts:
+        return None
+    input, weight, _ = stored_operands(arguments, left)
+    if arguments.op.name == "matmul" and weight.dim() == 2:
+        return None
+    return Contraction(labels_of(arguments, arguments.get(row.input), arguments.get(row.weight)), input, weight, left)
+
+
+def stacked_linear(input: Tensor, weight: Tensor) -> Tensor:
+    """(groups, rows, inputs) times (groups * outputs, inputs), group by group."""
+    return input @ weight.unflatten(0, (input.shape[0], -1)).mT
 
 
 def swap_output_axis(weight: Tensor, axis: int, groups: int = 1) -> Tensor:
@@ -43,6 +60,15 @@ class LayerCall:
         self.is_product = self.row.kind == "product"
         self.groups = arguments.get("groups", 1)
         self.input, stored, self.bias = stored_operands(arguments, left)
+        self.contraction = contraction_of(arguments, left) if self.row.contracts else None
+        if self.contraction is not None:
+            self.input, self.weight, self.groups = (
+                self.contraction.input(),
+                self.contraction.weight(),
+                self.contraction.groups,
+            )
+            self.weight_axis, self.flipped = 0, False
+            return
         self.weight_axis = 0 if left else self.row.weight_axis
         self.weight = swap_output_axis(stored, self.weight_axis, self.groups)
         # W @ x is computed as (x.mT @ W.T).mT.
@@ -72,7 +98,10 @@ class LayerCall:
         return self.pair("stride", 1), self.pair("padding", 0), self.pair("dilation", 1)
 
     def finish_product(self, output: Tensor) -> Tensor:
-        return output.mT.contiguous() if self.flipped else output
+        if self.contraction is None:
+            return output.mT.contiguous() if self.flipped else output
+        result = self.contraction.result(output)
+        return result if self.row.addend is None else result + self.arguments.get(self.row.addend)
 
     def run_in_float(self) -> Tensor:
         """The op as the model called it."""
@@ -81,7 +110,9 @@ class LayerCall:
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The op on other operands. `weight` has its output channels first."""
         if self.is_product:
-            return self.finish_product(F.linear(input, weight, bias))
+            return self.finish_product(
+                F.linear(input, weight, bias) if self.groups == 1 else stacked_linear(input, weight)
+            )
         return self.run_stored(input, swap_output_axis(weight, self.weight_axis, self.groups), bias)
 
     def run_stored(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -14,7 +14,7 @@ Layout = tuple[int, int]
 
 
 def _layout(node: Node, channels: int) -> Layout | None:
-    if node.weighted is None or node.weight is None or node.weight.left:
+    if node.weighted is None or node.weight is None or node.weight.left or node.weight.moves_channels:
         return None
     if node.weighted.is_usual_convolution:
         return (channels, 1) if len(node.shape) == len(node.weight.shape) else None

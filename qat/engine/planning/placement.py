@@ -5,6 +5,10 @@ from qat.engine.planning.fusion import Dataflow, Group
 from qat.engine.tracing.graph import Node
 
 
+def _fits_one_range(flow: Dataflow, node: Node) -> bool:
+    return node.single_output and not node.is_transformed and not flow.graph.is_merged(node)
+
+
 class Placement:
     """Chooses the ops that run in static int8, and keeps them in `static`.
 
@@ -20,9 +24,9 @@ class Placement:
             qconfig = self.qconfig(head)
             if qconfig is None or qconfig.scheme != "static" or head.kind == "lookup" or head.op is None:
                 continue
-            if head.role in ("weighted", "recurrent"):
+            if head.role == "weighted" or head.recurrence:
                 self.static.add(head)
-            elif head in flow.masked or not head.single_output or flow.keeps_range(head):
+            elif head in flow.masked or flow.keeps_range(head) or not _fits_one_range(flow, head):
                 continue
             elif flow.choices[head.id].specific or head.op.operands is None:
                 self.static.add(head)
@@ -61,19 +65,19 @@ class Placement:
         return self._wanted(group.tail) and all(self._quantized_anyway(origin) for origin in origins)
 
     def _wanted(self, node: Node) -> bool:
-        """Whether an int8 op reads the node's value, and the model does not return it."""
-        return node not in self.flow.returned and any(user in self.static for user in self._consumers[node])
+        """Whether an int8 op reads the node's value, and that may be rounded."""
+        return node not in self.flow.unrounded and any(user in self.static for user in self._consumers[node])
 
     def _quantized_anyway(self, node: Node) -> bool:
         """Whether the node's value is quantized already: as an int8 op's output, or as a layer's input."""
         group = self.flow.group_ending.get(node)
-        if group is not None and group.head in self.static and node not in self.flow.returned:
+        if group is not None and group.head in self.static and node not in self.flow.unrounded:
             return True
         return any(user in self.static and user.role == "weighted" for user in self._consumers.get(node, ()))
 
     def has_output_range(self, group: Group) -> bool:
         head = group.head
-        if head not in self.static or head.recurrence or group.tail in self.flow.returned:
+        if head not in self.static or head.recurrence or group.tail in self.flow.unrounded:
             return False
         may_give_floats = head.role == "weighted" and head.kind in self.flow.kernels.write_floats
         qconfig = self.qconfig(head)
@@ -87,13 +91,17 @@ class Placement:
         if not node.in_eval:
             return "runs in training only"
         if self.qconfig(node) is None:
-            return "the mapping says so"
+            return self.flow.choices[node.id].reason
+        if node.is_transformed:
+            return "runs under torch.func"
         if node.op is None:
             return "opaque" if node.name == "opaque" else "not in the op table"
         if node in self.flow.masked:
             return "an attention mask or masked scores"
         if node.op.role in ("weighted", "recurrent") and node.weight is None:
-            return "has no fixed weight"
+            return "has no weight matrix that a file could store"
+        if self.flow.graph.is_merged(node):
+            return "several branches run it, and no one range would fit"
         if node.role == "keeps_range" or self.flow.keeps_range(node):
             return "its input is float"
         return "its neighbours are float" if node.name in self.flow.kernels.int8_ops else "int8 only on request"

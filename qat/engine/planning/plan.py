@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qat.config.qconfig import Activations, Scheme, Weights
+from qat.config.runtimes import Kernels
 from qat.engine.intercept.site_lookup import Edge
+from qat.engine.ops.constants import AffineStep
 from qat.engine.ops.op import Weighted
 from qat.engine.ops.table import WEIGHTED_BY_NAME
 
@@ -31,7 +33,7 @@ class Quantizer:
 
 @dataclass(frozen=True)
 class Fold:
-    """The batch norm that follows a layer, and where its tensors are."""
+    """The batch norm that follows a layer, and where its tensors are. With `steps`, it is constant arithmetic."""
 
     site: int
     module: str
@@ -42,6 +44,8 @@ class Fold:
     live: bool
     #: The innermost call that holds both the layer and the BN. Outside it, the layer runs alone and must not fold.
     within: int | None
+    #: The scales and shifts that stand in for a batch norm, of which `site` is the last.
+    steps: tuple[AffineStep, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,10 @@ class Layer:
     fold: Fold | None = None
     #: A weight that is not quantized per channel has a scale for each of this many blocks of rows: its gates.
     blocks: int = 1
-    #: A convolution's `groups`.
+    #: A convolution's `groups`, or the number of matrices in a product's stack.
     groups: int = 1
+    #: Whether the op has its channels on other axes than its row says. Calibration then only sets its ranges.
+    moves_channels: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +130,16 @@ class Call:
 
 
 @dataclass(frozen=True)
+class FloatShare:
+    """What stays in float, each from 0 to 1."""
+
+    #: Of the values in the parameters and filters that eval mode reads.
+    weights: float
+    #: Of the multiplications in products, convolutions and attention, on the examples.
+    arithmetic: float
+
+
+@dataclass(frozen=True)
 class Plan:
     """All decisions about one model. Its field names are part of the checkpoint format."""
 
@@ -141,6 +157,31 @@ class Plan:
     factor_groups: tuple[int, ...] = ()
     #: The scopes whose first call fills a cache. In them, an op that reads no input is never a site.
     caching: tuple[str, ...] = ()
+    #: The ops that had no row in the op table when this plan was made, and so are no sites in it.
+    passing_ops: tuple[str, ...] = ()
+    #: Whether the model calls `torch.autograd.grad` in eval mode.
+    takes_gradients: bool = False
+    float_share: FloatShare | None = None
+
+    def rounded_layers(self) -> set[int]:
+        """The sites whose result has a range, be it behind the ops that are fused into them."""
+        return {site.fused_into or site.id for site in self.sites if site.output is not None}
+
+    def on_float_kernels(self, kernels: Kernels | None) -> set[int]:
+        """The int8 layers that a runtime with these kernels computes in float, on their rounded values."""
+        rounded = self.rounded_layers()
+
+        def has_kernel(site: Site, layer: Layer) -> bool:
+            kind, is_wide = (
+                WEIGHTED_BY_NAME[site.op].kind,
+                any(self.quantizers[i.quantizer].spec.wide for i in site.inputs),
+            )
+            if kernels is None or is_wide or kind not in kernels.int8_layers or len(layer.shape) > kernels.largest_rank:
+                return False
+            return site.id in rounded or kind in kernels.write_floats
+
+        multiplying = (site for site in self.sites if site.status in ("int8", "dynamic"))
+        return {site.id for site in multiplying if site.layer and not has_kernel(site, site.layer)}
 
     def recurrent_matrices(self) -> set[int]:
         """The sites that are parts of a recurrent layer."""

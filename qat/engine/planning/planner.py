@@ -15,11 +15,13 @@ from qat.config.qconfig import Activations, QConfig, Weights
 from qat.config.runtimes import PLANNED_FOR, RUNTIMES, Kernels
 from qat.config.targets import target_named
 from qat.engine.planning.equalization import with_factors
+from qat.engine.planning.float_share import float_share
 from qat.engine.planning.fusion import Dataflow, Group
+from qat.engine.planning.off_limits import fixed_filters
 from qat.engine.planning.placement import Placement
 from qat.engine.planning.plan import Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
 from qat.engine.planning.recurrent import plan_recurrence
-from qat.engine.planning.rules import Rules
+from qat.engine.planning.rules import Choice, Rules
 from qat.engine.tracing.graph import Graph, Node, Value
 from qat.support.errors import ConfigError
 from qat.support.torch_private import own_parameters
@@ -39,7 +41,8 @@ def make_plan(
     """
     kernels = RUNTIMES[PLANNED_FOR].kernels
     assert kernels is not None
-    return _Planner(graph, modules, mapping, target, kernels).plan(roots)
+    plan = _Planner(graph, modules, mapping, target, kernels).plan(roots)
+    return replace(plan, takes_gradients=graph.takes_gradients, float_share=float_share(graph, plan, kernels))
 
 
 class _Planner:
@@ -52,6 +55,10 @@ class _Planner:
         self.rules = Rules(mapping, modules, graph)
         self.ops = [node for node in graph.nodes.values() if node.call is not None]
         self.choices = {node.id: self.rules.for_op(node) for node in self.ops}
+        for node in fixed_filters(graph):
+            choice = self.choices[node.id]
+            if choice.qconfig and choice.rule != f"name {node.module!r}" and not choice.rule.startswith("order"):
+                self.choices[node.id] = Choice(None, choice.rule, is_global=True, reason="a fixed filter")
         self.flow = Dataflow(graph, self.choices, kernels)
         self.placement = Placement(self.flow)
         self.names = _site_names(self.ops)
@@ -127,7 +134,9 @@ class _Planner:
             if grid is not None and not too_fine:
                 inputs.append(Input(slot, grid, own=False))
                 continue
-            key = (frozenset(values), spec)
+            # Behind an op that several branches run, each reader gets the values of its own branch.
+            by_branch = any(map(self.graph.is_merged, self.flow.producers(values)))
+            key = (frozenset(values), spec, node if by_branch else None)
             if key not in self.shared_inputs:
                 suffix = f" {slot}" if len(slots) > 1 else ""
                 name = f"{self.names[node]} input{suffix}"
@@ -145,10 +154,9 @@ class _Planner:
             spec = self._weight_spec(name, nodes)
             for node in nodes if spec else ():
                 assert spec is not None and node.weight is not None
-                fold = self._fold(self.flow.groups[node])
-                layers[node] = Layer(
-                    name, node.weight.shape, self._scheme(node), spec, node.weight.left, fold, groups=node.weight.groups
-                )
+                fold, weight = self._fold(self.flow.groups[node]), node.weight
+                layout: Any = {"groups": weight.groups, "moves_channels": weight.moves_channels}
+                layers[node] = Layer(name, weight.shape, self._scheme(node), spec, weight.left, fold, **layout)
         return layers
 
     def _scheme(self, node: Node) -> Any:
@@ -173,12 +181,14 @@ class _Planner:
         return spec.capped(target_named(self.target).weight_peak) if spec and multiplies else spec
 
     def _fold(self, group: Group) -> Fold | None:
-        node = group.batch_norm
-        if node is None or node.batch_norm is None:
+        if not group.folded:
             return None
+        node = group.folded[-1]
         around_layer = {call.id for call in self.graph.enclosing(group.head)}
         within = next((call.id for call in self.graph.enclosing(node) if call.id in around_layer), None)
-        traced = node.batch_norm
+        if (traced := node.batch_norm) is None:
+            steps = tuple(affine.step for each in group.affine for affine in each.affine if affine)
+            return Fold(node.id, group.affine[0].module, (), 0.0, False, within, steps)
         return Fold(node.id, node.module, traced.tensors, traced.eps, traced.live, within)
 
     def _site(self, node: Node, status: Status, note: str = "", **more: Any) -> Site:
@@ -193,7 +203,7 @@ class _Planner:
             site = self._site(head, layer.scheme, layer=layer)  # type: ignore[arg-type]
         else:
             return {}
-        fused = [node for node in (group.batch_norm, group.clamp if group.tail in self.outputs else None) if node]
+        fused = [node for node in (*group.folded, group.clamp if group.tail in self.outputs else None) if node]
         note = f"into {site.name}"
         return {head: site, **{node: self._site(node, "fused", note, fused_into=site.id) for node in fused}}
 

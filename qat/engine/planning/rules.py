@@ -25,6 +25,8 @@ class Choice(NamedTuple):
     #: Whether the rule names this op itself. The op is then quantized even if its neighbours are float.
     specific: bool = False
     is_global: bool = False
+    #: For `describe`: why there is no qconfig.
+    reason: str = "the mapping says so"
 
     @property
     def excludes(self) -> bool:

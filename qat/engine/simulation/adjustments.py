@@ -36,6 +36,7 @@ class Adjustments:
         inner = plan.recurrent_matrices()
         sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
         layers = {site.id: site.layer for site in sites if site.layer and site.layer.scheme != "float16"}
+        layers = {id: layer for id, layer in layers.items() if not layer.moves_channels}
         #: By site: the size of its bias correction, and below, that of its nudge.
         self.correctable = {id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias}
         users = Counter(site.layer.weight for site in sites if site.layer)

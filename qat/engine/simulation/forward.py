@@ -7,8 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.engine.intercept.mode import ON_A_PARAMETER, Frame, Walker
+from qat.engine.intercept.places import here
 from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
+from qat.engine.ops.constants import UNPLANNED
 from qat.engine.ops.op import Arguments, Op
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.table import IN_PLACE
@@ -26,15 +28,22 @@ class ForwardPass(Walker):
     """One call of a prepared model. It does what all handlers share: site lookup, in-place ops and batch norm."""
 
     def __init__(self, state: QuantizationState, handler: Handler) -> None:
-        super().__init__(state, state.plan.caching)
+        super().__init__(state, state.plan.caching, state.plan.passing_ops)
         self.state, self.index, self.phases = state, state.index, state.phases
         self.handler = handler
         #: The site ids of the batch norms that were folded into their layer, and that the pass has yet to skip.
         self.folded: set[int] = set()
+        #: The results of layers that have constant scales and shifts folded in, which the pass has yet to skip.
+        self.carried: list[Tensor] = []
+        #: In a call of a part of the model: the quantizers that have run. The others lie outside, or are yet to come.
+        self.reached: set[int] | None = None
 
     def run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if scope.key not in self.state.plan.roots:
+            self.reached = set()
         output = self.within(self.enter, scope, args, kwargs)
         for site in self.folded:
+            self.state.require_same_layers()
             raise UnknownSiteError(
                 f"This call skipped {self.index.active[site].name!r}, which every example ran right after its "
                 "layer. Add an example that takes this branch (example_inputs=[(a,), (b,)])."
@@ -46,6 +55,7 @@ class ForwardPass(Walker):
         again = copy.copy(self)
         again.handler = self.handler.for_recomputation()
         again.folded, again.frame = set(self.folded), copy.copy(self.frame)
+        again.reached, again.carried = copy.copy(self.reached), list(self.carried)
         return again
 
     def _advance(self, frame: Frame, label: str) -> int | None:
@@ -85,16 +95,21 @@ class ForwardPass(Walker):
             return self._compute(None, function, arguments)
         return self._quantized(site, function, arguments)
 
+    def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
+        if self.carried and function in UNPLANNED and any(args[0] is x for x in self.carried):
+            return args[0]
+        return function(*args, **kwargs)
+
     def _require_harmless(self, module: str, op: Op, label: str) -> None:
         """Raises for an op that is not in the plan, unless it may safely run in float."""
         if module in self.index.lenient or label == ON_A_PARAMETER.get(op.name) or self.handler.allows_unknown(op):
             return
-        place = f"module {module!r}" if module else "the top-level forward"
+        self.state.require_same_layers()
         remedy = f"exclude the module with mapping.set_module_name({module!r}, None)"
         if not module:
             remedy = "move it into a submodule and exclude that with set_module_name(name, None)"
         raise UnknownSiteError(
-            f"The op {op.name!r} in {place} is not in the plan: no example reached it. "
+            f"The op {op.name!r} {here()._replace(op=None, module=module)} is not in the plan: no example reached it. "
             f"Add an example that takes this branch (example_inputs=[(a,), (b,)]), or {remedy}."
         )
 
@@ -106,9 +121,13 @@ class ForwardPass(Walker):
 
         slots = arguments.slots() if site.inputs else []
         for entry in site.inputs:
-            if (entry.own or handler.requantizes) and entry.slot < len(slots):
+            if entry.slot < len(slots):
                 holder, key = slots[entry.slot]
-                holder[key] = handler.activation(entry.quantizer, holder[key])
+                # A part's input comes from the caller, and not from the op that rounds it in the whole model.
+                rounds = entry.own or (self.reached is not None and entry.quantizer not in self.reached)
+                holder[key] = (handler.activation if rounds else handler.already_rounded)(entry.quantizer, holder[key])
+        if self.reached is not None and site.output is not None:
+            self.reached.add(site.output)
 
         if site.output is not None and op.role == "clamp" and handler.fuses_relu(site.output):
             result = handler.activation(site.output, arguments.get("input"), "target" if in_place else "shared")
@@ -131,13 +150,25 @@ class ForwardPass(Walker):
         if arguments.op.role == "recurrent":
             return self.handler.recurrent(site, RecurrentCall(function, arguments), self.handler.activation)
         if site is None or site.layer is None:
-            return arguments.call(function)
+            return self._unless_folded(site, function, arguments) if self.carried else arguments.call(function)
         fold = site.layer.fold
         call = LayerCall(function, arguments, site.layer.left)
         output, folded = self.handler.layer(site, call, may_fold=fold is not None and self._may_fold(fold))
         if folded and fold is not None:
             self.folded.add(fold.site)
+            self.carried += [output] if fold.steps else []
         return output
+
+    def _unless_folded(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:
+        """Skips a scale or a shift that the layer before it has applied already."""
+        operands = arguments.operands() if site is not None and site.fused_into is not None else []
+        carried = next((x for x in self.carried if any(x is operand for operand in operands)), None)
+        if carried is None or site is None:
+            return arguments.call(function)
+        if site.id in self.folded:
+            self.folded.remove(site.id)
+            self.carried = [x for x in self.carried if x is not carried]
+        return carried
 
     def _may_fold(self, fold: Fold) -> bool:
         """Whether this call can fold the batch norm into the layer, which needs it to use its running statistics."""

@@ -34,9 +34,6 @@ class Handler(ABC):
     A subclass implements `activation`, `layer` and `recurrent`. The other methods have defaults.
     """
 
-    #: Whether `activation` is also called for an input that is already on its grid, which changes no value.
-    requantizes = False
-
     @abstractmethod
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         """`x` has reached the quantizer with this index in the plan. Returns what the model goes on with."""
@@ -48,6 +45,10 @@ class Handler(ABC):
     @abstractmethod
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         """Computes a recurrent op, which has no site if it stays float. `quantize` is for the values inside it."""
+
+    def already_rounded(self, quantizer: int, x: Tensor) -> Tensor:
+        """`x` is an input of an int8 op, and lies on this quantizer's grid already."""
+        return x
 
     def fuses_relu(self, quantizer: int) -> bool:
         """Whether `activation` applies the ReLU or ReLU6 in front of this quantizer. If not, that op runs."""
@@ -77,7 +78,7 @@ class Wrapper(Handler):
     """A handler that delegates to another. A subclass overrides what it wants to see or change."""
 
     def __init__(self, inner: Handler) -> None:
-        self.inner, self.requantizes = inner, inner.requantizes
+        self.inner = inner
 
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         return self.inner.activation(quantizer, x, memory)
@@ -87,6 +88,9 @@ class Wrapper(Handler):
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         return self.inner.recurrent(site, call, quantize)
+
+    def already_rounded(self, quantizer: int, x: Tensor) -> Tensor:
+        return self.inner.already_rounded(quantizer, x)
 
     def fuses_relu(self, quantizer: int) -> bool:
         return self.inner.fuses_relu(quantizer)

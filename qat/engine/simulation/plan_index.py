@@ -1,6 +1,7 @@
 """Lookup tables for a plan."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from qat.engine.intercept.scope import scope_key
@@ -23,6 +24,9 @@ class PlanIndex:
         self.active = {site.id: site for site in plan.sites if site.status not in ("float", "keeps_range")}
         #: A module that is called directly runs as its first traced call.
         self.entries = {scope_key(call.module, call.method): call.id for call in reversed(plan.calls)}
+        counts = Counter(call.module for call in plan.calls if call.method == "forward")
+        #: For each module that is called from several places: how many.
+        self.shared = {module: count for module, count in counts.items() if count > 1}
         wholes: dict[str, Any] = {call.module: call.whole for call in plan.calls if call.whole}
         self.wholes = {module: Op(name, role, operands=None) for module, (name, role) in wholes.items()}
         self.lenient = frozenset(plan.lenient)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qat.config.schedule import Phase
+from qat.engine.ops import constants
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
@@ -135,6 +136,8 @@ class Quantizing(Handler):
         layer = site.layer
         if layer is None or layer.fold is None or (layer.spec.per_channel and not folds):
             return None
+        if layer.fold.steps:
+            return constants.as_affine(layer.fold.steps, self.state.root, layer.shape[0])
         return weighted.batch_norm_affine(layer.fold, self.state.scopes[layer.fold.module].module)
 
     def _input_factors(self, site: Site) -> Factors | None:
@@ -176,7 +179,7 @@ class Quantizing(Handler):
         pairs = zip(site.sweeps, call.sweeps, strict=True)
         matrices = [list(map(self._matrix, sweep.matrices, tensors.matrices)) for sweep, tensors in pairs]
         if site.status == "int8" or (site.status == "dynamic" and phase.fake_quant):
-            return recurrent.simulate(site, call, matrices, quantize, functools.partial(self._matrix_input, quantize))
+            return recurrent.simulate(site, call, matrices, quantize, functools.partial(self.matrix_input, quantize))
         return call.run_with(matrices)
 
     def _matrix(self, id: int, weight: Tensor) -> Tensor:
@@ -191,7 +194,8 @@ class Quantizing(Handler):
         self.rounded_matrices[key] = weight, rounded
         return rounded
 
-    def _matrix_input(self, quantize: Quantize, id: int, x: Tensor) -> Tensor:
+    def matrix_input(self, quantize: Quantize, id: int, x: Tensor) -> Tensor:
+        """What the recurrent matrix with this site id multiplies, given `x`."""
         site = self.index.active[id]
         if site.status == "dynamic":
             return fake_quantize_dynamically(x)

@@ -77,7 +77,9 @@ class RangeUpdates:
         return any(id(parameter) in held for parameter in self.state.root.parameters())
 
     def before_step(self, optimizer: Optimizer) -> None:
-        updates = self.state.range_steps
+        updates, original = self.state.range_steps, self.state.original
+        if not original.was_trained and self.is_trained_by(optimizer):
+            original.before_step(self.state.root, self.state.quantizes)
         if updates is None or not self.is_trained_by(optimizer):
             return
         if not self._manual:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from qat.config.names import covers, join, parent
+from qat.engine.intercept.places import place_of
 from qat.engine.intercept.scope import Scope, scopes_for
 from qat.engine.intercept.torch_ao_switches import SwitchingApply
 from qat.engine.planning.plan import Plan
@@ -19,12 +20,14 @@ from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.range_updates import RangeUpdates
 from qat.engine.simulation.state import QuantizationState
 from qat.numerics.fast.compiled import Kernel
-from qat.support.errors import ConfigError
+from qat.support.errors import ConfigError, QatError, first_line
 from qat.support.examples import Example
+from qat.support.gradients import differentiably
 from qat.support.torch_private import (
     AfterConversion,
     BatchNorm,
     hide_from_ddp,
+    in_func_transform,
     own_children,
     own_parameters,
     version_of,
@@ -119,10 +122,23 @@ class Simulation(QuantizationState):
 
     def _run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observing = scope.module.training or self._observes_in_eval
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or in_func_transform()):
             self._catch_up(observing)
+            if not self.samples.is_full and (observing or self.samples.is_calibrating) and scope.key == "":
+                self.samples.add(Example(args, kwargs))
+            if scope.key in self.index.shared and not observing and self.phases[scope.name].fake_quant:
+                self.require_alike_calls(scope.name)
         handler = Quantizing(self, observing) if self._make_handler is None else self._make_handler()
-        return ForwardPass(self, handler).run(scope, args, kwargs)
+        run = functools.partial(ForwardPass(self, handler).run, scope)
+        try:
+            return differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
+        except RuntimeError as error:
+            if isinstance(error, QatError) or not in_func_transform():
+                raise
+            raise ConfigError(
+                f"Fake quantization fails under torch.func's transforms ({first_line(error)}): {place_of(error)}. "
+                "Loop over the samples with torch.autograd.grad, or switch it off with qat.set_phase."
+            ) from error
 
     def _catch_up(self, observing: bool) -> None:
         """Reacts to what has happened to the model since its last forward pass."""
@@ -131,6 +147,8 @@ class Simulation(QuantizationState):
         if self.adjustments.version != version_of(self.adjustments.state):
             self.adjustments.read()  # Weight averaging writes to the buffer.
         self.range_updates.settle()
+        if self.original.is_waiting and torch.is_grad_enabled() and self.quantizes:
+            self.original.keep(self.root)
         if self.ranges.state.device != self.ranges.pending.device:
             self._move_to(self.ranges.state.device)  # FSDP moves buffers without calling `.to()`.
         # `convert_sync_batchnorm` replaces modules, and is often called after `prepare`.

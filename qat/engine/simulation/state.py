@@ -4,18 +4,27 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
+import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
+from qat.config.names import covers
 from qat.config.schedule import Phase
 from qat.engine.intercept.scope import Scope
 from qat.engine.planning.plan import Plan
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.adjustments import Adjustments
+from qat.engine.simulation.original import Original
 from qat.engine.simulation.plan_index import PlanIndex
+from qat.engine.simulation.samples import Samples
 from qat.numerics.ranges import SKIPPED, Ranges
 from qat.support.distributed import many_ranks
-from qat.support.torch_private import own_parameters
+from qat.support.errors import UnknownSiteError
+from qat.support.torch_private import compiled_inside, own_parameters, version_of
+
+#: A range this many times too wide costs 2 of its 8 bits.
+_MOST_UNLIKE = 4
 
 
 class QuantizationState:
@@ -32,8 +41,10 @@ class QuantizationState:
         self.index = PlanIndex(plan)
         self.ranges = Ranges(self.index.observed)
         self.adjustments = Adjustments(plan)
+        self.original, self.samples = Original(), Samples()
         self._phases = {key: Phase() for key, scope in scopes.items() if scope.method == "forward"}
         self._syncs_batch_norm = False
+        self._alike_at: dict[str, int] = {}
 
     @property
     def phases(self) -> Mapping[str, Phase]:
@@ -86,6 +97,10 @@ class QuantizationState:
     def observes(self) -> bool:
         return any(phase.observe for phase in self._phases.values())
 
+    @property
+    def quantizes(self) -> bool:
+        return any(phase.fake_quant for phase in self._phases.values())
+
     @functools.cached_property
     def quantized_modules(self) -> list[str]:
         return list(dict.fromkeys(site.module for site in self.index.active.values()))
@@ -94,6 +109,37 @@ class QuantizationState:
         """Whether a quantized layer has been replaced since `prepare`."""
         modules = dict(self.root.named_modules())
         return any(modules.get(s.module) is not self.scopes[s.module].module for s in self.plan.sites if s.layer)
+
+    def require_same_layers(self) -> None:
+        """Call this on meeting an op that the plan lacks, for which a new module is the likelier cause."""
+        known = {id(scope.module) for scope in self.scopes.values()}
+        for name, module in self.root.named_modules():
+            is_hidden = isinstance(module, torch.jit.ScriptModule | ParametrizationList) or compiled_inside(module)
+            is_prepared = any(covers(root, name) for root in self.plan.roots) and "parametrizations" not in name
+            if id(module) not in known and is_prepared and not is_hidden:
+                raise UnknownSiteError(
+                    f"The module {name!r} was replaced or added after qat.prepare, so the plan does not fit. "
+                    "Call qat.prepare again, and calibrate or train again."
+                )
+
+    def require_alike_calls(self, module: str) -> None:
+        """A module that the model calls from several places runs alone with the ranges of the first.
+
+        That is right only if the others are similar, as in a Siamese network.
+        """
+        version = version_of(self.ranges.state)
+        if self._alike_at.get(module) == version:
+            return
+        inputs = [s.inputs[0].quantizer for s in self.plan.sites if s.layer and s.inputs and covers(module, s.module)]
+        calls, scales = self.index.shared[module], self.ranges.grids()[1][inputs]
+        if inputs and not len(inputs) % calls and scales.isfinite().all():
+            by_call = scales.view(calls, -1)
+            if (ratio := float((by_call.amax(0) / by_call.amin(0)).max())) > _MOST_UNLIKE:
+                raise UnknownSiteError(
+                    f"The model calls {module!r} from {calls} places, whose ranges differ {ratio:.0f}-fold, so it is "
+                    "not known which of them this call of it alone needs. Call the model, or the part around it."
+                )
+        self._alike_at[module] = version
 
     def unseen(self) -> list[str]:
         """The names of the quantizers that no data has reached."""

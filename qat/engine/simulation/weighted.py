@@ -136,7 +136,12 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
     """
     x, weight, scale = call.input, operands.weight, operands.scale
     geometry = call.geometry()
-    if layer.scheme not in ("static", "dynamic") or scale is None or not (call.is_product or geometry):
+    if (
+        layer.scheme not in ("static", "dynamic")
+        or scale is None
+        or not (call.is_product or geometry)
+        or call.groups > 1
+    ):
         return None
     if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):
         return None

@@ -1,10 +1,11 @@
 """What tracing finds: the ops, merged over all examples and both modes, and which feeds which."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from qat.config.runtimes import Kind
 from qat.engine.intercept.site_lookup import Flow
+from qat.engine.ops.constants import AffineStep
 from qat.engine.ops.op import Op, Role, Weighted
 
 #: (node, which of its outputs)
@@ -19,6 +20,15 @@ class TracedWeight:
     shape: tuple[int, ...]
     left: bool
     groups: int = 1
+    #: Where it starts in its tensor, which tells the slices of one parameter apart.
+    offset: int = 0
+    #: Whether the input's or the output's channels are not where the op's row says. See `Contraction`.
+    moves_channels: bool = False
+    #: These tell a fixed filter from a layer. The first says whether it comes from any parameter.
+    is_learned: bool = True
+    is_frozen: bool = False
+    is_nonnegative: bool = False
+    has_bias: bool = False
 
 
 @dataclass
@@ -36,6 +46,15 @@ class TracedBatchNorm:
     eps: float
     dimensions: int
     live: bool = False
+
+
+@dataclass(frozen=True)
+class TracedAffine:
+    """Arithmetic of an activation with a constant that has one value per channel, or one in all."""
+
+    step: AffineStep
+    #: The axis of its channels, counted from the end. None for a single value.
+    axis: int | None
 
 
 @dataclass
@@ -84,6 +103,16 @@ class Node:
     recurrence: TracedRecurrence | None = None
     batch_norm: TracedBatchNorm | None = None
     clamp: tuple[float, float] | None = None
+    #: What each of its calls was, in either mode. It can fold only if all were the same `TracedAffine`.
+    affine: set[TracedAffine | None] = field(default_factory=set)
+    #: The nodes that it divides by.
+    divisors: set[int] = field(default_factory=set)
+    #: Its multiplications on all the examples in eval mode, if it is a product or a convolution.
+    multiplications: int = 0
+    #: Something that tracing cannot see reads its result.
+    is_read_unseen: bool = False
+    #: It runs under one of `torch.func`'s transforms.
+    is_transformed: bool = False
 
     @property
     def role(self) -> Role:
@@ -114,6 +143,12 @@ class Graph:
     flow: Flow = field(default_factory=Flow)
     #: The scopes whose first call fills a cache.
     caching: frozenset[str] = frozenset()
+    #: The sites and the calls that stand for several places in the code: branches that run the same op at one point.
+    merged: set[int] = field(default_factory=set)
+    #: The size of each parameter that eval mode reads.
+    parameter_sizes: dict[str, int] = field(default_factory=dict)
+    #: Whether the model calls `torch.autograd.grad`.
+    takes_gradients: bool = False
 
     def enclosing(self, node: Node) -> Iterator[TracedCall]:
         """The calls that were open when the node ran, innermost first."""
@@ -122,5 +157,26 @@ class Graph:
             yield call
             call = None if call.parent is None else self.calls[call.parent]
 
+    def is_merged(self, node: Node) -> bool:
+        """Whether the node has no weight, and stands for ops in several branches, which no one range would fit."""
+        if not self.merged or node.weight or node.recurrence:
+            return False
+        return node.id in self.merged or any(call.id in self.merged for call in self.enclosing(node))
+
     def users(self, node: Node) -> list[Node]:
         return [self.nodes[user] for user in sorted(node.users)]
+
+    def sources(self, node: Node) -> list[Node]:
+        return [self.nodes[source] for source in sorted(node.sources)]
+
+
+def reach(start: Iterable[Node], onward: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """`start`, and every node that is reachable from it through `onward`, in breadth-first order."""
+    found = list(dict.fromkeys(start))
+    visited = set(found)
+    for node in found:
+        for other in onward(node):
+            if other not in visited:
+                visited.add(other)
+                found.append(other)
+    return found

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qat.engine.ops import contraction
 from qat.engine.ops.op import Arguments
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.table import clamp_bounds
-from qat.engine.ops.weighted import LayerCall, stored_operands
+from qat.engine.ops.weighted import LayerCall, contraction_of, stored_operands
 from qat.engine.tracing.graph import Node, TracedBatchNorm, TracedRecurrence, TracedWeight
 from qat.engine.tracing.origins import Origins
 from qat.support.pytree import tensors_in
-from qat.support.torch_private import BatchNorm, own_buffers, own_parameters
+from qat.support.torch_private import BatchNorm, in_func_transform, own_buffers, own_parameters
 
 #: Attention masks use -inf, the float minimum or -10000.
 MASK_LEVEL = -9000.0
@@ -24,7 +25,10 @@ def inspect_site(
 ) -> None:
     """Records on the node what this call shows about the op's weight, bounds or batch norm."""
     role = arguments.op.role
-    if role == "weighted" and (in_eval or not node.in_eval):
+    node.is_transformed |= in_func_transform()
+    if node.is_transformed:
+        node.weight = None
+    elif role == "weighted" and (in_eval or not node.in_eval):
         node.weight = _weight(function, arguments, origins)
     elif role == "recurrent":
         node.recurrence = _recurrence(RecurrentCall(function, arguments), origins)
@@ -57,17 +61,53 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
         return None
     if input.layout != torch.strided or weight.layout != torch.strided:
         return None
-    if row.kind == "product" and (weight.dim() != 2 or origins.of(input).weight is not None):
+    rearranged = contraction_of(arguments, left)
+    is_matrix = weight.dim() == 2 if rearranged is None else rearranged.is_linear_layer
+    if row.kind == "product" and (not is_matrix or origins.of(input).weight is not None):
         return None
-    # A fixed matrix, such as a grid of coordinates or a filter bank, cannot adapt to rounding in training.
-    if row.either_side and weight_name not in origins.parameters:
-        return None
-    shape = tuple(LayerCall(function, arguments, left).weight.shape)
+    call = LayerCall(function, arguments, left)
+    shape = tuple(call.weight.shape)
     if bias is not None and (origins.of(bias).weight is None or bias.shape != shape[:1]):
         return None
     if arguments.get("alpha", 1) != 1 or arguments.get("beta", 1) != 1 or arguments.get("max_norm"):
         return None
-    return TracedWeight(weight_name, shape, left, arguments.get("groups", 1))
+    parameter = origins.parameters.get(weight_name)
+    return TracedWeight(
+        *(weight_name, shape, left, call.groups, weight.storage_offset()),
+        moves_channels=rearranged is not None and (rearranged.moves_channels or row.addend is not None),
+        is_learned=parameter is not None,
+        is_frozen=parameter is None or not parameter.requires_grad,
+        is_nonnegative=not weight.is_meta and _is_nonnegative(weight),
+        has_bias=bias is not None,
+    )
+
+
+def _is_nonnegative(weight: Tensor) -> bool:
+    """The first row settles it for nearly every layer. One that starts at zero does not count."""
+    return bool(weight[0].amin() >= 0 and weight.amin() >= 0 and weight.amax() > 0)
+
+
+def multiplications(function: Callable[..., Any], arguments: Arguments, result: Any) -> int:
+    """How many a product, a convolution, a recurrent op or attention has made. Any other op makes few."""
+    op, row = arguments.op, arguments.op.weighted
+    if op.role == "recurrent":
+        call = RecurrentCall(function, arguments)
+        return call.input.shape[:-1].numel() * sum(w.numel() for sweep in call.sweeps for w in sweep.matrices)
+    if op.name == "scaled_dot_product_attention" and not result.is_nested:
+        return (arguments.get("query").numel() + result.numel()) * arguments.get("key").shape[-2]
+    if row is None or row.kind == "lookup" or result.is_nested:
+        return 0
+    input, weight, _ = stored_operands(arguments, left=False)
+    if row.contracts:
+        return contraction.multiplications(contraction.labels_of(arguments, input, weight), input, weight)
+    if row.kind == "product":
+        return result.numel() * input.shape[-1]
+    axis = 0 if row.kind == "transposed_convolution" else row.weight_axis
+    return (
+        (input if row.kind == "transposed_convolution" else result).numel()
+        * weight.numel()
+        // max(weight.shape[axis], 1)
+    )
 
 
 def _recurrence(call: RecurrentCall, origins: Origins) -> TracedRecurrence | None:

@@ -1,32 +1,44 @@
-"""Runs the examples in eval and in train mode, and records the graph."""
+"""Records the graph of the forward passes that it follows."""
 
 import functools
 import gc
+import inspect
 import itertools
+import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from qat.engine.intercept.mode import Walker
-from qat.engine.intercept.scope import Scope, following
+from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
+from qat.engine.ops.constants import UNPLANNED, Formula
 from qat.engine.ops.custom import whole_module_op
 from qat.engine.ops.op import Arguments, Op
 from qat.engine.ops.table import tensors_read
-from qat.engine.tracing.caches import SiteLog, differing_scopes
+from qat.engine.tracing.formulas import affine_of, formula_of
 from qat.engine.tracing.graph import Graph, Node, TracedCall
-from qat.engine.tracing.op_facts import inspect_site
-from qat.engine.tracing.origins import CONSTANT, Origins
-from qat.support.eager import eagerly
-from qat.support.errors import ConfigError, QatError, first_line
-from qat.support.examples import Example
-from qat.support.preserve import leaving_no_mark
-from qat.support.pytree import named_tensors, tensors_in
+from qat.engine.tracing.op_facts import inspect_site, multiplications
+from qat.engine.tracing.origins import CONSTANT, UNKNOWN, Origins
+from qat.support.pytree import named_tensors, opened, tensors_in
+from qat.support.torch_private import in_func_transform
+
+#: These give a tensor's values to Python, or to code that is out of sight. They count as readers.
+_EXPOSING = {"numpy", "tolist", "item", "data_ptr", "untyped_storage", "__array__", "__dlpack__"}
+
+
+def _counted(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int]:
+    """The result of a call that tracing does not look into, and its multiplications."""
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter:
+        result = function(*args, **kwargs)
+    return result, counter.get_total_flops() // 2
 
 
 @functools.cache
@@ -51,25 +63,30 @@ def _source_location() -> tuple[Any, ...]:
 class Tracer(Walker):
     """Records the ops of the forward passes that it follows, and builds `graph` from them."""
 
-    def __init__(self, root: nn.Module, caching: frozenset[str]) -> None:
+    def __init__(self, root: nn.Module, caching: frozenset[str], lasting: Container[Tensor]) -> None:
         super().__init__(self, caching)
-        self.graph = Graph({CONSTANT: Node(CONSTANT, "constant", constant=True)}, caching=caching)
-        self.origins = Origins(root)
+        sources = (Node(CONSTANT, "constant", constant=True), Node(UNKNOWN, "unknown"))
+        self.graph = Graph({node.id: node for node in sources}, caching=caching)
+        self.origins = Origins(root, lasting)
         self.in_eval = True
+        #: Whether this pass adds to the nodes' multiplications.
+        self.counts = True
         self.ids = itertools.count(1)
         self.identities: dict[Any, int] = {}
         #: By place in the source: the site or call ids that it has produced.
         self.ids_at: dict[Any, set[int]] = {}
+        #: By edge: the place in the source that made it.
+        self.places: dict[Any, Any] = {}
         #: For each call, its latest site or call id that had weights. The ops after it belong to that layer.
         self.anchors: dict[int | None, int] = {}
         self.op_counts: Counter[tuple[int | None, str]] = Counter()
 
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for path, tensor in named_tensors((args, kwargs)):
+        for path, tensor in named_tensors(opened((args, kwargs))):
             node = self._node(self._identify("input", scope.key, path), "input")
             self.origins.set(tensor, (node.id, 0))
         output = self.within(self.enter, scope, args, kwargs)
-        for tensor in tensors_in(output):
+        for tensor in tensors_in(opened(output)):
             self.graph.nodes[self.origins.of(tensor).value[0]].is_output = True
         return output
 
@@ -94,9 +111,11 @@ class Tracer(Walker):
         """
         frame, flow = self.frame, self.graph.flow
         assert frame is not None and frame.state is not None
-        id = flow.edges.get((frame.state, frame.training, label))
+        edge, place = (frame.state, frame.training, label), (frame.call, label, _source_location())
+        id = flow.edges.get(edge)
+        if self.places.setdefault(edge, place) != place and id is not None and weights is None:
+            self.graph.merged.add(id)
         if id is None:
-            place = (frame.call, label, _source_location())
             id = self._identify(place, weights or self.anchors.get(frame.call))
             flow.add(frame.state, frame.training, label, id)
             repeats = self.ids_at.setdefault(place, set())
@@ -136,7 +155,7 @@ class Tracer(Walker):
         op = arguments.op
         weights = None
         tensors = tensors_in((arguments.args, arguments.kwargs))
-        if op.role in ("weighted", "recurrent"):
+        if op.role in ("weighted", "recurrent") and not in_func_transform():
             known = [(self.origins.of(t).weight, t) for t in tensors]
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
         node = self._node(self._advance(label, weights), op.name, op)
@@ -144,7 +163,12 @@ class Tracer(Walker):
         if op.role == "batch_norm" and arguments.get("running_mean") is not None:
             arguments.set("training", False)  # An example of one sample has no batch statistics.
         reads = self._read(arguments.operands(), tensors)
-        return self._record(node, reads, arguments.call(function))
+        call = (op.name, function, arguments.args, arguments.kwargs, self.origins)
+        formula = formula_of(*call)
+        node.affine.add(affine_of(*call))
+        result = arguments.call(function)
+        node.multiplications += multiplications(function, arguments, result) if self.counts else 0
+        return self._record(node, reads, result, formula)
 
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
         assert self.frame is not None
@@ -154,12 +178,22 @@ class Tracer(Walker):
             tensors = list(self.frame.scope.module.parameters())  # A parametrization reads only these.
         keeps = op is not None and op.role == "keeps_range"
         reads = self._read([t for t in tensors[:1] if keeps and t.is_floating_point()], tensors)
-        result = function(*args, **kwargs)
-        if not tensors_in(result) and name != "__setitem__":
+        call = (name, function, args, kwargs, self.origins)
+        formula, affine = formula_of(*call), affine_of(*call)
+        is_whole_module = op is not None and op.operands is None and inspect.ismethod(function)
+        read_inside = list(self.frame.scope.module.parameters()) if is_whole_module else []
+        self._read([], read_inside)
+        counting = self.counts and (read_inside or ("." in name and re.search("mm|conv", name)))
+        result, products = _counted(function, args, kwargs) if counting else (function(*args, **kwargs), 0)
+        if not tensors_in(result) and name != "__setitem__" and name not in _EXPOSING:
             return result
         id = self._identify(self.frame.call, self.frame.state, name, _source_location())
         node = self._node(id, name.strip("_"), op if keeps else None)
-        self._record(node, reads, args[0] if name == "__setitem__" else result)
+        node.affine.add(affine)
+        node.multiplications += products
+        if UNPLANNED.get(function) == "div" and len(args) > 1 and isinstance(args[1], Tensor):
+            node.divisors.add(reads[1][1].value[0])
+        self._record(node, reads, args[0] if name == "__setitem__" else result, formula)
         return result
 
     def _read(self, operands: list[Tensor], tensors: list[Tensor]) -> tuple[list[Any], list[Any]]:
@@ -168,10 +202,14 @@ class Tracer(Walker):
             if self.origins.changed_through_alias(tensor):
                 before = self.origins.of(tensor)
                 node = self._node(self._identify("changed", before.value), "in-place change")
-                self._record(node, ([], [before]), tensor)
+                self._record(node, ([], [replace(before, weight=None)]), tensor)
+            if self.in_eval and isinstance(tensor, nn.Parameter) and (name := self.origins.of(tensor).weight):
+                self.graph.parameter_sizes[name] = tensor.numel()
         return [self.origins.of(t) for t in operands], [self.origins.of(t) for t in tensors]
 
-    def _record(self, node: Node, reads: tuple[list[Any], list[Any]], result: Any) -> Any:
+    def _record(
+        self, node: Node, reads: tuple[list[Any], list[Any]], result: Any, formula: Formula | None = None
+    ) -> Any:
         """Connects the node to the origins that `_read` gave, and makes it the origin of its result."""
         operands, sources = reads
         for origin in sources:
@@ -191,41 +229,5 @@ class Tracer(Walker):
         for index, tensor in enumerate(outputs):
             unchanged = node.role == "keeps_range" and weight is not None and tensor in self.origins.known
             if not unchanged:
-                self.origins.set(tensor, (node.id, index), weight)
+                self.origins.set(tensor, (node.id, index), weight, formula if node.constant else None)
         return result
-
-
-def trace(root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Example]) -> Graph:
-    """The graph of `modules`, which are submodules of `root`, over calls of `root` on the examples."""
-
-    def run_examples(walker: SiteLog | Tracer, mode: str) -> None:
-        root.train(mode == "train")
-        try:
-            with following(walker, modules):
-                for example in examples:
-                    example.placed_like(root)(root)
-        except QatError:
-            raise
-        except Exception as error:
-            raise ConfigError(
-                f"The model fails on the example in {mode} mode ({first_line(error)}). "
-                "Give example inputs that it runs on in both modes."
-            ) from error
-
-    with torch.inference_mode(False), torch.no_grad(), eagerly(), leaving_no_mark(root) as untouched:
-        # Lazy modules and caches run ops the first time that they never run again.
-        first_call, later_call = SiteLog(), SiteLog()
-        run_examples(first_call, "eval")
-        untouched.keep_new_layers()
-        run_examples(later_call, "eval")
-
-        tracer = Tracer(root, differing_scopes(first_call, later_call))
-        run_examples(tracer, "eval")
-        tracer.note_kept_results()
-        tracer.in_eval = False
-        run_examples(tracer, "train")
-        tracer.note_kept_results()
-        if tracer.caching:
-            untouched.restore()
-            run_examples(tracer, "eval")  # The user's own first call will be like this one.
-    return tracer.graph

@@ -1,66 +1,66 @@
 """Captures a prepared model as a graph with marker nodes."""
 
 import functools
+import json
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import dataclass
-from io import StringIO
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat.engine.intercept.places import Place
 from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture import flat_call, hidden_inputs, input_uses
 from qat.exporting.capture.dynamic_shapes import Dimension, fresh
+from qat.exporting.capture.failures import exporting
 from qat.exporting.capture.free_len import keeping_len_free
-from qat.exporting.capture.markers import Marking, read_marker
+from qat.exporting.capture.guards import Guard, Guards, as_expression
+from qat.exporting.capture.markers import MarkedTaps, Marking, read_marker
 from qat.exporting.capture.operands import Freezing, Frozen
-from qat.exporting.interface.loaded_model import Shapes, metadata, weights_digest
-from qat.exporting.interface.packed_sequences import packing_symbolically, taking_lengths
-from qat.exporting.interface.signature import Signature
-from qat.support.errors import ExportError, QatError, first_line
+from qat.exporting.capture.rewrites import Rewriting, with_backward_inlined
+from qat.exporting.capture.taps import Tapping
+from qat.exporting.interface.loaded_model import FORMAT_VERSION, Shapes, weights_digest
+from qat.exporting.interface.packed_sequences import packing_symbolically
+from qat.exporting.interface.signature import Signature, layout_of
+from qat.support.errors import ExportError
 from qat.support.examples import Example
-from qat.support.pytree import map_tensors, tensors_in
-from qat.support.quiet import quietly
-
-_LARGEST_PROBE = 1025
+from qat.support.pytree import SYMBOLIC, leaves, map_tensors, tensors_in
 
 
 @dataclass
 class Captured:
     """A network as one graph with markers, and all else that a writer needs."""
 
-    #: It takes and returns flat tensors.
+    #: It takes flat tensors, and returns the signature's outputs and then a marker for each tap.
     program: torch.export.ExportedProgram
     frozen: Frozen
     signature: Signature
     example: Example
     output: Any
+    #: The key of each `Tap` marker, by its index.
+    taps: list[str]
     target: str
     weights: str
+    shapes: Shapes = field(default_factory=dict)
+    #: The name of each dimension that came out free.
+    free: dict[Dimension, str] = field(default_factory=dict)
+    #: Where the model's code has fixed the others.
+    fixed_at: dict[Dimension, Place] = field(default_factory=dict)
+    #: The guards that the file enforces, and those that it may not need to. Their conditions are expressions.
+    enforced: list[Guard] = field(default_factory=list)
+    doubtful: list[Guard] = field(default_factory=list)
+    #: The dimensions in a guard that cannot be written as an expression. The file is right only with these fixed.
+    inexpressible: dict[Dimension, Place] = field(default_factory=dict)
+    #: The runtimes that the check has found wrong.
+    wrong_in: list[str] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        placeholders = {node.name: node.meta["val"] for node in self.program.graph.find_nodes(op="placeholder")}
-        self.shapes: Shapes = {name: [] for name in self.signature.inputs}
-        #: The dimensions that came out free, each with the sizes just outside the bounds it was traced under.
-        self.free: dict[Dimension, list[int]] = {}
-        names: dict[Any, str] = {}
-        inputs = zip(self.signature.inputs, self.program.graph_signature.user_inputs, strict=True)
-        for index, (name, placeholder) in enumerate(inputs):
-            for axis, size in enumerate(placeholders[str(placeholder)].shape):
-                if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-                    self.shapes[name].append(int(size))
-                    continue
-                symbol = size.node.expr
-                self.shapes[name].append(names.setdefault(symbol, f"{name}_{axis}" if index or axis else "batch"))
-                bounds = self.program.range_constraints.get(symbol)
-                outside = (bounds.lower - 1, bounds.upper + 1) if bounds else ()
-                self.free[index, axis] = [int(n) for n in outside if 1 < n <= _LARGEST_PROBE]
-
-    @property
-    def metadata(self) -> str:
-        return metadata(self.signature, self.shapes, self.target, bool(self.frozen.recurrences), self.weights)
+    def metadata(self, steps: dict[str, str]) -> str:
+        """What the file stores about itself. `steps` has each tap's name in the file."""
+        stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.signature), "shapes": self.shapes}
+        stored |= {"target": self.target, "weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
+        return json.dumps({**stored, "conditions": [guard.condition for guard in self.enforced]}, separators=(",", ":"))
 
     def quantizers(self) -> set[int]:
         graphs = (each.graph for each in self.program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
@@ -72,34 +72,22 @@ class Captured:
 class _Flat(nn.Module):
     """Wraps the network so that it takes and returns a flat tuple of tensors."""
 
-    def __init__(self, network: nn.Module, example: Example) -> None:
+    def __init__(self, network: nn.Module, run: Any) -> None:
         super().__init__()
-        self.network = network
-        self.fill = lambda tensors: map_tensors(lambda _: next(tensors), example)
+        self.network, self.run = network, run
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with packing_symbolically(self.network):
-            return tuple(tensors_in(self.fill(iter(tensors))(taking_lengths(self.network))))
+        return self.run(tensors)
 
 
-def _root_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _root_cause(error.__cause__)
-
-
-@contextmanager
-def exporting() -> Iterator[None]:
-    """Silences torch's exporters, and turns their pages of errors into one short ExportError."""
-    try:
-        with quietly(), redirect_stderr(StringIO()):
-            yield
-    except QatError:
-        raise
-    except Exception as error:
-        raise ExportError(
-            f"The model cannot be exported ({first_line(_root_cause(error))}). Branches on a tensor's values, and "
-            "ops that the format lacks, are the usual causes: move them out of the exported module, or name a "
-            "submodule to quantize."
-        ) from error
+def _numbers(network: nn.Module, simulation: Simulation, example: Example) -> tuple[Frozen, flat_call.Called]:
+    frozen = Frozen(simulation.ranges.grids()[0].tolist(), simulation.adjustments.factors)
+    state = hidden_inputs.state_of(network)
+    with simulation.handled_by(functools.partial(Freezing, simulation, frozen, Counter())):
+        called = flat_call.call(network, fresh(example))
+    with simulation.switched(fake_quant=False):
+        hidden_inputs.require_none(network, state, lambda: flat_call.call(network, fresh(example)).result)
+    return frozen, called
 
 
 def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
@@ -107,13 +95,83 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
 
     `free` lists the dimensions to keep dynamic. One that the model's own code fixes still comes out fixed.
     """
-    frozen = Frozen()
-    with simulation.handled_by(functools.partial(Freezing, simulation, frozen, Counter())):
-        output = fresh(example)(taking_lengths(network))
-    signature, tensors = Signature.of(network.forward, example, output), tuple(tensors_in(fresh(example)))
-    auto = torch.export.Dim.AUTO
+    frozen, called = _numbers(network, simulation, example)
+    signature, taps, guards = flat_call.signature_of(network, called), MarkedTaps(simulation.plan, frozen), Guards()
+    executions: Counter[int] = Counter()
+    symbolic: dict[tuple[Any, ...], Any] = {}
+
+    def call(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        rest = iter(tensors)
+        with guards.watching(tensors), Rewriting(), packing_symbolically(network):
+            traced = flat_call.call(network, map_tensors(lambda _: next(rest), example))
+        symbolic.update({path: leaf.node for path, leaf in leaves(traced.result) if isinstance(leaf, SYMBOLIC)})
+        return (*traced.outputs(signature.written), *taps.markers.values())
+
+    run = functools.partial(with_backward_inlined, call) if simulation.plan.takes_gradients else call
+    tensors, auto = tuple(tensors_in(fresh(example))), torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
-    marking = simulation.handled_by(functools.partial(Marking, frozen, Counter()))
+    marking = simulation.handled_by(lambda: Tapping(Marking(frozen, executions), taps))
     with exporting(), marking, keeping_len_free(network):
-        program = torch.export.export(_Flat(network, example).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
-    return Captured(program, frozen, signature, example, output, simulation.plan.target, weights_digest(network))
+        program = torch.export.export(_Flat(network, run).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
+    keys, digest = list(taps.markers), weights_digest(network)
+    captured = Captured(program, frozen, signature, example, called.result, keys, simulation.plan.target, digest)
+    _read_interface(captured, guards, symbolic)
+    return captured
+
+
+def _read_interface(captured: Captured, guards: Guards, numbers: dict[tuple[Any, ...], Any]) -> None:
+    """Fills in what the graph shows about the inputs. `numbers` are the result's symbolic ones, by path."""
+    by_name = {node.name: node for node in captured.program.graph.find_nodes(op="placeholder")}
+    placeholders = (by_name[str(name)] for name in captured.program.graph_signature.user_inputs)
+    inputs = dict(zip(captured.signature.inputs, placeholders, strict=True))
+    names = _name_sizes(captured, {name: node.meta["val"].shape for name, node in inputs.items()})
+    captured.fixed_at = guards.fixed_at
+    _sort_guards(captured, guards.remaining(), names)
+    try:
+        sizes = {path: as_expression(node.expr, names) for path, node in numbers.items()}
+    except KeyError:
+        raise ExportError(
+            "The model returns a Python number that it takes from a tensor, as with .item(). Return the tensor."
+        ) from None
+    floats = {name: node for name, node in inputs.items() if node.meta["val"].is_floating_point()}
+    captured.signature = replace(
+        captured.signature,
+        layout=layout_of(captured.output, sizes),
+        cast_late=[name for name, node in floats.items() if input_uses.is_cast_late(node)],
+        without_nan=[name for name, node in floats.items() if input_uses.hides_nan(node)],
+    )
+
+
+def _name_sizes(captured: Captured, shapes: dict[str, torch.Size]) -> dict[Any, str]:
+    """Sets `shapes` and `free`, and returns the name of each free size by its formula."""
+    names: dict[Any, str] = {}
+    for index, (name, shape) in enumerate(shapes.items()):
+        for axis, size in enumerate(shape):
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
+                own_name = f"{name}_{axis}" if index or axis else "batch"
+                captured.free[index, axis] = names.setdefault(size.node.expr, own_name)
+        captured.shapes[name] = [captured.free.get((index, axis)) or int(size) for axis, size in enumerate(shape)]
+    return names
+
+
+def _sort_guards(captured: Captured, guards: list[Guard], names: dict[Any, str]) -> None:
+    symbols = {symbol for formula in names for symbol in formula.free_symbols}
+
+    def add(guard: Guard, formula: Any, equals: str | None = None) -> None:
+        try:
+            expression = as_expression(formula, names)
+        except KeyError:
+            involved = {name for each, name in names.items() if each.free_symbols & formula.free_symbols}
+            captured.inexpressible |= {at: guard.place for at, name in captured.free.items() if name in involved}
+            return
+        guard = guard._replace(condition=["eq", equals, expression] if equals else expression)
+        if all(guard.condition != other.condition for other in (*captured.enforced, *captured.doubtful)):
+            (captured.enforced if guard.is_branch else captured.doubtful).append(guard)
+
+    for formula, name in names.items():
+        if not formula.is_Symbol:  # One input's size follows from others, as a mask's does from past and new tokens.
+            add(Guard(None, Place(), is_branch=True), formula, name)
+    # The other guards are about sizes that come from values, which the graph checks as it runs.
+    for guard in sorted(guards, key=lambda guard: not guard.is_branch):
+        if guard.condition.free_symbols <= symbols:
+            add(guard, guard.condition)

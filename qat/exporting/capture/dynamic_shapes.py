@@ -1,7 +1,7 @@
 """Examples at other sizes, to export with free dimensions and to check that they really are free."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -37,6 +37,16 @@ def fresh(example: Example) -> Example:
     return map_tensors(torch.clone, example)
 
 
+def enlivened(example: Example) -> Example:
+    """Noise in place of each float tensor that is all zeros, at which a wrong weight would not show."""
+    generator = torch.Generator().manual_seed(0)
+
+    def enliven(x: Tensor) -> Tensor:
+        return torch.rand(x.shape, generator=generator, dtype=x.dtype) if x.is_floating_point() and not x.any() else x
+
+    return map_tensors(enliven, example)
+
+
 def runs(model: Callable[..., Any], example: Example) -> bool:
     try:
         fresh(example)(model)
@@ -59,17 +69,10 @@ def without_unit_batch(model: Callable[..., Any], example: Example) -> Example:
     return example
 
 
-def other_sizes(example: Example, free: dict[Dimension, list[int]]) -> Iterator[tuple[list[Dimension], Example]]:
-    """The example with one group of free dimensions changed, for each group of equal size. `free` adds sizes."""
+def groups_of(example: Example, free: Collection[Dimension]) -> dict[tuple[int, bool], list[Dimension]]:
+    """The free dimensions that probably have to change together, by their size and whether they come first."""
     groups: dict[tuple[int, bool], list[Dimension]] = {}
     for dimension, size in sizes(example).items():
         if dimension in free:
             groups.setdefault((size, dimension[1] == 0), []).append(dimension)
-    for (size, leading), group in groups.items():
-        # Odd, even and smaller sizes take different branches of padding and pooling code.
-        usual = (1, 3 if size != 3 else 4) if leading else (size + 1, size + size // 2, (size + 1) // 2)
-        for other in sorted({*usual, *(n for dimension in group for n in free[dimension])}):
-            yield group, resized(example, group, other)
-        # Sizes that must agree may sit on different axes, as a length does in an input and its square mask.
-        if leading and (size, False) in groups:
-            yield groups[size, False], resized(example, group + groups[size, False], size + 1)
+    return groups

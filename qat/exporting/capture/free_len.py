@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 
 def _symbolic_len(value: Any) -> Any:
@@ -18,7 +18,8 @@ def _symbolic_len(value: Any) -> Any:
 
 @contextmanager
 def keeping_len_free(network: nn.Module) -> Iterator[None]:
-    forwards = (inspect.unwrap(type(module).forward) for module in network.modules())
+    in_python = (module for module in network.modules() if not isinstance(module, jit.ScriptModule))
+    forwards = (inspect.unwrap(type(module).forward) for module in in_python)
     namespaces = {id(space): space for f in forwards if (space := getattr(f, "__globals__", None))}
     with ExitStack() as undo:
         for space in namespaces.values():

@@ -12,9 +12,12 @@ from torch import Tensor
 from qat.engine.ops.op import Op
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall, swap_output_axis
-from qat.engine.planning.plan import Site
+from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
 from qat.exporting.capture.operands import Frozen
+from qat.exporting.capture.taps import Taps
+from qat.numerics.activations import round_to_own_grid
+from qat.numerics.grid import HIGHEST, LOWEST, SCALE
 from qat.support.torch_private import assume
 
 DOMAIN = "qat"
@@ -22,10 +25,33 @@ DOMAIN = "qat"
 _RECURRENCES = -1
 
 
-def _marker(kind: str, inputs: list[Tensor], shape: Any, **attributes: int) -> Tensor:
+def marker(kind: str, inputs: list[Tensor], shape: Any, **attributes: int) -> Tensor:
     return torch.onnx.ops.symbolic(
-        f"{DOMAIN}::{kind}", inputs, dict(attributes), dtype=torch.float32, shape=list(shape), version=1
+        f"{DOMAIN}::{kind}",
+        [x.detach() if _is_differentiated(x) else x for x in inputs],
+        dict(attributes),
+        dtype=torch.float32,
+        shape=list(shape),
+        version=1,
     )
+
+
+def _is_differentiated(x: Tensor) -> bool:
+    """Whether the model may take a gradient through this value, inside its `forward`."""
+    return torch.is_grad_enabled() and x.requires_grad
+
+
+class _WithSlope(torch.autograd.Function):
+    """Gives a marker's result the gradient that the simulation has there."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, result: Tensor, slope: Tensor) -> Tensor:
+        ctx.slope = slope
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return gradient * ctx.slope, None, None
 
 
 def read_marker(node: torch.fx.Node) -> tuple[str, dict[str, int]] | None:
@@ -46,9 +72,6 @@ class Marking(Handler):
         executions: Counts how often each site has run.
     """
 
-    # A runtime picks an int8 kernel only where it sees each input's grid.
-    requantizes = True
-
     def __init__(self, frozen: Frozen, executions: Counter[int]) -> None:
         self.frozen, self.executions = frozen, executions
 
@@ -61,7 +84,11 @@ class Marking(Handler):
         return result
 
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
-        return _marker("Activation", [x], x.shape, quantizer=quantizer)
+        return marker("Activation", [x], x.shape, quantizer=quantizer)
+
+    def already_rounded(self, quantizer: int, x: Tensor) -> Tensor:
+        rounded = self.activation(quantizer, x)  # A runtime picks an int8 kernel only where it sees each input's grid.
+        return _WithSlope.apply(x, rounded, x.new_ones(())) if _is_differentiated(x) else rounded
 
     def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         key = {"site": site.id, "execution": self.executions[site.id]}
@@ -70,19 +97,26 @@ class Marking(Handler):
         x, shape = call.input, frozen.operands.weight.shape
         if frozen.operands.factors is not None:
             # The weight has absorbed the factors, so this layer reads the input without them.
-            x = _marker("Activation", [x], x.shape, quantizer=site.inputs[0].quantizer, absorbed=1)
-        if call.is_product:
+            divided = marker("Activation", [x], x.shape, quantizer=site.inputs[0].quantizer, absorbed=1)
+            slope = 1 / frozen.operands.factors.over(x) if _is_differentiated(x) else None
+            x = divided if slope is None else _WithSlope.apply(x, divided, slope)
+        if call.is_product and _is_differentiated(x):
+            # The backward pass needs the weight too.
+            x = _WithSlope.apply(x, round_to_own_grid(x.detach()), x.new_ones(())) if site.status == "dynamic" else x
+            bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
+            output = call.run(x, marker("Weight", [], shape, **key), bias)
+        elif call.is_product:
             assume(x.shape[-1] == shape[1])
-            output = call.finish_product(_marker("Linear", [x], (*x.shape[:-1], shape[0]), **key))
+            output = call.finish_product(marker("Linear", [x], (*x.shape[:-1], shape[0] // call.groups), **key))
         elif call.row.kind == "lookup" and not call.row.sums_rows:
-            output = _marker("Embedding", [x], (*x.shape, shape[1]), **key)
+            output = marker("Embedding", [x], (*x.shape, shape[1]), **key)
         else:
             stored_shape = list(shape)
             stored_shape[0], stored_shape[frozen.axis] = shape[frozen.axis], shape[0]
-            weight = _marker("Weight", [], stored_shape, **key)
+            weight = marker("Weight", [], stored_shape, **key)
             if frozen.axis != call.weight_axis:
                 weight = swap_output_axis(weight, call.weight_axis, call.groups)
-            bias = None if frozen.operands.bias is None else _marker("Bias", [], shape[:1], **key)
+            bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
             output = call.run_stored(x, weight, bias)
         return LayerOutput(output, frozen.folded)
 
@@ -116,3 +150,30 @@ class Marking(Handler):
         elif call.batch_first:
             y = y.transpose(0, 1)
         return y, *outputs[1:]
+
+
+class MarkedTaps(Taps):
+    """Emits a `Tap` marker beside each tap. The markers become extra outputs, so the model's own graph is as it was."""
+
+    def __init__(self, plan: Plan, frozen: Frozen) -> None:
+        super().__init__(plan)
+        self.frozen = frozen
+        self.markers: dict[str, Tensor] = {}
+
+    def _mark(self, key: str, x: Tensor, rounded: bool = False) -> Tensor:
+        self.markers[key] = marker("Tap", [x], x.shape, index=len(self.markers), rounded=int(rounded))
+        return x
+
+    def rounded(self, key: str, quantizer: int, x: Tensor, inner: Handler) -> Tensor:
+        rounded = self._mark(key, inner.activation(quantizer, x), rounded=True)
+        if not _is_differentiated(x):
+            return rounded
+        grid, factors = self.frozen.grids[quantizer], self.frozen.factors.get(quantizer)
+        levels = (x.detach() / (factors.over(x) * grid[SCALE] if factors else grid[SCALE])).round()
+        return _WithSlope.apply(x, rounded, ((levels >= grid[LOWEST]) & (levels <= grid[HIGHEST])).float())
+
+    def input(self, key: str, site: Site, x: Tensor) -> Tensor:
+        return self._mark(key, x)
+
+    def output(self, key: str, site: Site, x: Tensor, call: LayerCall | None) -> Tensor:
+        return self._mark(key, x)

@@ -13,6 +13,7 @@ from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import Operands, simulate, without_factors
+from qat.numerics.activations import Factors
 from qat.numerics.grid import to_integers
 from qat.numerics.weights import entry_scales, group_multiples, per_group
 
@@ -97,6 +98,9 @@ class FrozenRecurrence:
 class Frozen:
     """Everything that one call of the network used."""
 
+    #: Each quantizer's grid, and the equalization factors of those that have some.
+    grids: list[list[float]]
+    factors: dict[int, Factors]
     #: By site and by how often that site had run before.
     layers: dict[tuple[int, int], FrozenLayer] = field(default_factory=dict)
     recurrences: list[FrozenRecurrence] = field(default_factory=list)

@@ -46,6 +46,8 @@ class Serving:
         self.used_other_files = False
         #: The evaluation's first call of the shipped file.
         self.first_call: Example | None = None
+        #: How many samples each file has run on, in the latest evaluation.
+        self.samples: Counter[OpenFile] = Counter()
         self._busy = False
 
     @contextmanager
@@ -55,7 +57,7 @@ class Serving:
         The first `compared_samples` also run through the simulation, into `agreement`.
         """
         self.agreement, self.compared_samples = agreement, compared_samples
-        self.samples: Counter[OpenFile] = Counter()
+        self.samples = Counter()
         #: A failure is kept until the evaluation ends, because other ranks may be waiting in its collectives.
         self.failure: ExportError | None = None
         simulation = simulation_of(model)
@@ -90,7 +92,7 @@ class Serving:
         file = self._file_for(callee, example)
         file.switch_to(self.shipped.runtime_name)
         if file is self.shipped and self.first_call is None:
-            self.first_call = map_tensors(Tensor.clone, example)
+            self.first_call = example.placed_like(file.network)
         seen = self.samples[file]
         self.samples[file] += batch_size(example)
         if seen >= self.compared_samples:

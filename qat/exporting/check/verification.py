@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,27 @@ import torch
 from qat.config.limits import Limits
 from qat.config.runtimes import RUNTIMES
 from qat.exporting.agreement import Agreement
-from qat.exporting.check import latency
+from qat.exporting.capture import dynamic_shapes
+from qat.exporting.check import latency, quality, real_samples
 from qat.exporting.check.evaluate_on_file import Serving
-from qat.exporting.check.task import Task, score
+from qat.exporting.check.task import Task, score, with_original
 from qat.exporting.formats import NO_KERNELS, open_in
+from qat.exporting.interface.boundary import as_in_file
 from qat.exporting.report import FORMAT_VERSION, VARIANTS, Report
+from qat.exporting.steps import Steps
 from qat.exporting.write import Candidate
 from qat.support.distributed import Ranks
 from qat.support.errors import ExportError, RankError
-from qat.support.examples import Example
+from qat.support.examples import Example, batch_size
+from qat.support.pytree import map_tensors
 
-#: A relative error that well-trained int8 models stay under.
-FAR_FROM_FLOAT = 0.3
 #: The simulation runs beside the runtime for this many samples of the evaluation, over all ranks.
 COMPARED_SAMPLES = 256
+#: Taps keep every activation, so few samples go through them.
+_TAPPED_SAMPLES = 4
+#: With fewer output values than this, a comparison end to end is mostly chance.
+_ENOUGH_VALUES = 256
+_JITTERED_COPIES = 8
 
 
 @dataclass
@@ -40,19 +47,46 @@ class Verification:
     task: Task | None
     ranks: Ranks
 
-    def _measure(self, agreement: Agreement) -> dict[str, Any]:
+    def _measure(self) -> dict[str, Any]:
         """Timing comes first, since a runtime may specialise on the first shapes that it sees."""
         assert self.candidate is not None
         file = self.candidate.file
         files = {"float": open_in(file.runtime_name, self.baseline), "int8": file.runtime}
         tensors = file.runtime.inputs(self.example)
         for each in files.values():
-            self.example(each)
+            each.outputs(tensors)
         times = latency.median_ms({name: functools.partial(each.run, tensors) for name, each in files.items()})
         files.clear()
-        ops = file.runtime.kernels(tensors)
-        self.candidate.compare_around(agreement, self.example)
-        return {"version": file.runtime.version, "latency_ms": times, "ops": ops}
+        return {"version": file.runtime.version, "latency_ms": times, "ops": file.runtime.kernels(tensors)}
+
+    @functools.cached_property
+    def _real_call(self) -> Example | None:
+        """A real call that the file takes, with few samples."""
+        file, count = self.serving.shipped, min(batch_size(as_in_file(self.example)), _TAPPED_SAMPLES)
+        calls = filter(None, (self.serving.first_call, *real_samples.kept(file)))
+        return next((real_samples.fewer(file, call, count) for call in calls if file.takes(call)), None)
+
+    def _compare(self, agreement: Agreement) -> Steps:
+        """Compares the file with the simulation, step by step and end to end."""
+        file, steps = self.serving.shipped, Steps(self.limits.step_tolerance)
+        example = as_in_file(self.example)
+        lively = dynamic_shapes.enlivened(real_samples.fewer(file, example, _TAPPED_SAMPLES))
+        # Another runtime may compile anew for each shape.
+        calls = [self._real_call, lively] if file.runtime_name == file.format.reference else [self._real_call or lively]
+        for call in filter(None, calls):
+            file.compare_steps(steps, call)
+        file.tapped = None
+        for call in filter(None, (example, None if self.serving.samples else self._real_call)):
+            file.compare(agreement, dynamic_shapes.fresh(call))
+        generator = torch.Generator().manual_seed(0)
+
+        def jitter(x: torch.Tensor) -> torch.Tensor:
+            return x * (1 - 0.1 * torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x
+
+        for _ in range(_JITTERED_COPIES):
+            if agreement.values < _ENOUGH_VALUES and not agreement.summary()["passed"] and not steps.failing:
+                file.compare(agreement, map_tensors(jitter, dynamic_shapes.fresh(example)))
+        return steps
 
     def _score(self, agreement: Agreement) -> tuple[dict[str, float], int]:
         """The task metrics with the file in the network's place, and the number of samples that it ran on."""
@@ -68,16 +102,35 @@ class Verification:
         samples = sum(count for count, _ in outcomes)
         return scores if samples else {}, samples
 
+    @functools.cached_property
+    def _scores(self) -> dict[str, dict[str, float]]:
+        return with_original(self.task.scores, self.serving.replica) if self.task else {}
+
+    def _judged(self, scores: dict[str, float]) -> dict[str, bool | None]:
+        if self.task is None or not scores:
+            self.limits.require_no_metric("the evaluation gave none. Make it run the model and return or log one")
+            return {}
+        return self.limits.judged(scores, self.task.directions)
+
+    def _metric_failures(self, scores: dict[str, float], samples: int) -> list[str]:
+        judged, validation = self._judged(scores), (self.task and self.task.validation) or {}
+        failures = self.limits.on_metrics({**self._scores, "int8": scores}, judged, samples)
+        if "metrics" in validation and not failures:
+            on_all = self.limits.on_metrics(validation["metrics"], judged, validation["samples"])
+            failures += [f"on all the validation samples, {failure}" for failure in on_all]
+        return failures
+
     def _check_in(self, runtime: str) -> dict[str, Any]:
         agreement = Agreement(self.limits.tolerance)
         self.ranks.on_each(lambda: self.serving.shipped.switch_to(runtime))
-        figures = self.ranks.share(self.ranks.on_first(lambda: self._measure(agreement)))
+        figures = self.ranks.share(self.ranks.on_first(self._measure))
         scores, samples = self._score(agreement)
-        summary = Agreement.merged(self.ranks.gather(agreement)).summary()
-        failures = self.limits.failures(summary, {**(self.task.scores if self.task else {}), "int8": scores}, samples)
-        if self.task and self.task.validation and "metrics" in self.task.validation:
-            failures += self.limits.failures_on_all_samples(self.task.validation)
-        return {"passed": not failures, "failures": failures, "metrics": scores, "agreement": summary, **figures}
+        steps = self.ranks.share(self.ranks.on_first(lambda: self._compare(agreement)))
+        agreement = Agreement.merged(self.ranks.gather(agreement))
+        faults = [*steps.failures(), *agreement.failures()]
+        failures = faults + self._metric_failures(scores, samples)
+        compared = {"steps": steps.summary(), "agreement": agreement.summary()}
+        return {"passed": not failures, "failures": failures, "metrics": scores, **compared, **figures}
 
     def _notes(self, candidate: Candidate, runtime: str, checked: dict[str, Any]) -> list[str]:
         times, notes = checked["latency_ms"], []
@@ -86,7 +139,8 @@ class Verification:
         elif times["int8"] > times["float"]:
             notes.append(latency.why_slower(candidate.file.simulation.plan, checked["ops"], times))
         if (0, 0) not in candidate.captured.free:
-            notes.append("The first input's first dimension is fixed: the model's code depends on that size.")
+            reasons = next(iter(candidate.fixed_axes().values()))
+            notes += [f"The first input's first dimension is fixed: {reason}." for reason in list(reasons.values())[:1]]
         if self.task and not self.serving.samples:
             notes.append("The evaluation never ran the model that it was given, so there is no task metric.")
         if self.task and (validation := self.task.validation) and "metrics" in validation:
@@ -98,12 +152,7 @@ class Verification:
             notes.append(
                 "The evaluation calls the model in other ways than the example, so it ran exports of those calls."
             )
-        if (error := checked["agreement"]["quantization_error"]) > FAR_FROM_FLOAT:
-            notes.append(
-                f"The int8 outputs are {error:.0%} away from those of the same weights in float. "
-                "Compare the metrics, and train for longer or leave layers in float if int8 is worse."
-            )
-        return notes
+        return notes + (self.task.notes if self.task else [])
 
     def report(self, name: str) -> Report:
         """Checks the file, whose name is `name`. The first runtime gives the verdict; a later failure is only noted."""
@@ -120,14 +169,21 @@ class Verification:
         assert self.candidate is not None
         file = self.candidate.file
         (first, main), *others = runtimes.items()
-        notes = self._notes(self.candidate, first, main)
+        judged = self._judged(main["metrics"])
+        model = quality.judge(file, self.example, self.serving.first_call, self.limits, has_metric=bool(judged))
+        failures = [*main["failures"], *model.failures]
+        notes = [*self._notes(self.candidate, first, main), *model.notes]
         for runtime, checked in others:
             if checked["failures"]:
                 notes.append(f"Do not run this file in {runtime}: {'; '.join(checked['failures'])}.")
+            if "steps" in checked and (checked["steps"]["failing"] or not checked["agreement"]["passed"]):
+                self.candidate.captured.wrong_in.append(runtime)
+        if self.candidate.captured.wrong_in:
+            self.candidate.writer.write(file.path)  # Only its metadata changes, which `qat.load` reads.
         times = {runtime: each["latency_ms"]["int8"] for runtime, each in runtimes.items() if each["passed"]}
         metrics: Any = {variant: {} for variant in VARIANTS}
         if self.task and main["metrics"]:
-            metrics = {**self.task.scores, "int8": main["metrics"]}
+            metrics.update(self._scores, int8=main["metrics"])
         float_size = sum(each.stat().st_size for each in self.baseline.parent.iterdir())
         with file.path.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
@@ -135,16 +191,22 @@ class Verification:
             "format_version": FORMAT_VERSION,
             "file": name,
             "sha256": digest,
-            "passed": main["passed"],
-            "failures": main["failures"],
+            "passed": not failures,
+            "failures": failures,
             "notes": notes,
             "metrics": metrics,
             "validation": self.task and self.task.validation,
+            "judged": judged,
+            "distance_from_float": model.distance,
+            "steps": main["steps"],
             "agreement": main["agreement"],
             "size_bytes": {"float": float_size, "int8": file.path.stat().st_size},
             "latency_ms": main["latency_ms"],
             "ops": main["ops"],
             "inputs": self.candidate.captured.shapes,
+            "fixed_axes": self.candidate.fixed_axes(),
+            "conditions": self.candidate.conditions(),
+            "float_share": file.simulation.plan.float_share and asdict(file.simulation.plan.float_share),
             "skipped_updates": file.simulation.skipped_updates(),
             "target": file.simulation.plan.target,
             "runtime": f"{first} {main['version']}, {torch.get_num_threads()} threads",

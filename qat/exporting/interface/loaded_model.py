@@ -5,30 +5,29 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 
 from qat.engine.simulation import learned_ranges
-from qat.exporting.interface.packed_sequences import packed
+from qat.exporting.interface import conditions
+from qat.exporting.interface.boundary import as_in_model
 from qat.exporting.interface.signature import Signature
 from qat.support.errors import ExportError, QatError
 from qat.support.examples import Example
 
-FORMAT_VERSION = 1
+#: Version 2 added the conditions, the steps, and the signature's fields from `defaults` on.
+FORMAT_VERSION = 2
 METADATA_KEY = "qat"
 #: Op counts by what they compute in: `int8`, `float` and `conversions`.
 OpCounts = dict[str, dict[str, int]]
 #: By input: a number for each fixed size, and a name for each free one.
 Shapes = dict[str, list[int | str]]
 
-
-def metadata(signature: Signature, shapes: Shapes, target: str, recurrent: bool, weights: str) -> str:
-    stored = {"format_version": FORMAT_VERSION, "signature": asdict(signature), "shapes": shapes, "target": target}
-    return json.dumps({**stored, "recurrent": recurrent, "weights": weights})
+_REMEMBERED_SHAPES = 1024
 
 
 def weights_digest(network: nn.Module) -> str:
@@ -75,8 +74,13 @@ class LoadedModel(ABC):
         self.target: str = document["target"]
         #: The `weights_digest` of the network. Older files have none.
         self.weights: str | None = document.get("weights")
-        #: A runtime checks most sizes itself, but a loop would broadcast a state of another batch size.
-        self.checks_sizes: bool = document["recurrent"]
+        #: Each is an expression of `conditions.py` on the names in `shapes`.
+        self.conditions: list[conditions.Expression] = document.get("conditions", [])
+        #: By the key of each step that the check compares: the name of its value in the file.
+        self.steps: dict[str, str] = document.get("steps", {})
+        #: The runtimes in which the check found the file's results wrong.
+        self.wrong_in: list[str] = document.get("wrong_in", [])
+        self._known_shapes: dict[tuple[torch.Size, ...], dict[str, int]] = {}
 
     @abstractmethod
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -86,24 +90,74 @@ class LoadedModel(ABC):
     def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
         """What really runs, after the runtime's own optimizations. `counted` builds the result."""
 
-    def inputs(self, example: Example) -> list[Tensor]:
-        return [x.detach().cpu().float() if x.is_floating_point() else x.cpu() for x in self.signature.feeds(example)]
+    def _converted(self, name: str, x: Tensor) -> Tensor:
+        signature = self.signature
+        if not x.is_floating_point():
+            return x.cpu()
+        if x.dtype == torch.float64 and name in signature.cast_late and name not in signature.doubles:
+            raise ExportError(
+                f"The file takes {name} as float32, and the model would compute with it in float64 first. "
+                "Export it with a float64 example."
+            )
+        x = x.detach().to("cpu", torch.float64 if name in signature.doubles else torch.float32)
+        # numpy, since torch would wake its threads, which then compete with the runtime's.
+        if name in signature.without_nan and numpy.isnan(x.numpy().min(initial=0)):
+            raise ExportError(f"{name} holds a NaN, which int8 would turn into an ordinary number. Replace it first.")
+        return x
 
-    def _require_sizes(self, tensors: Sequence[Tensor]) -> None:
-        named: dict[str, int] = {}
+    def inputs(self, example: Example) -> list[Tensor]:
+        """The file's inputs for a call. Raises if the file does not hold for it."""
+        tensors = list(map(self._converted, self.signature.inputs, self.signature.feeds(example)))
+        self._sizes(tensors)
+        return tensors
+
+    def _sizes(self, tensors: Sequence[Tensor]) -> dict[str, int]:
+        """The free sizes by name. A runtime would broadcast a size that does not fit, or take the wrong branch."""
+        key = tuple(x.shape for x in tensors)
+        if (named := self._known_shapes.get(key)) is not None:
+            return named
+        named = {}
         for x, (name, shape) in zip(tensors, self.shapes.items(), strict=True):
             sizes = [m if isinstance(m, int) else named.setdefault(m, n) for n, m in zip(x.shape, shape, strict=False)]
             if x.dim() != len(shape) or list(x.shape) != sizes:
-                raise ValueError(f"{name} has the shape {list(x.shape)}")
+                raise self._failure(f"{name} has the shape {list(x.shape)}. Export it with an example of that shape.")
+        for condition in self.conditions:
+            if not conditions.holds(condition, named):
+                found = " and ".join(f"{name} is {named[name]}" for name in sorted(conditions.names_in(condition)))
+                raise self._failure(
+                    f"it holds only where {conditions.text(condition)}, and {found}. The model's code takes another "
+                    "path there, so export it with an example of that size."
+                )
+        if len(self._known_shapes) >= _REMEMBERED_SHAPES:
+            self._known_shapes.clear()
+        self._known_shapes[key] = named
+        return named
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        tensors = self.inputs(Example(args, kwargs))
+    def _failure(self, cause: object) -> ExportError:
+        return ExportError(f"The file, which takes {self.shapes}, failed on this input: {cause}")
+
+    def outputs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`run`, with the runtime's errors as ours."""
         try:
-            if self.checks_sizes:
-                self._require_sizes(tensors)
-            outputs = self.run(tensors)
+            return self.run(tensors)
         except QatError:
             raise
         except Exception as error:  # The runtimes' exception classes share no other base.
-            raise ExportError(f"The file, which takes {self.shapes}, failed on this input: {error}") from error
-        return packed(self.signature.result(outputs))
+            raise self._failure(error) from error
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        example = Example(args, kwargs)
+        tensors = self.inputs(example)
+        outputs = self.outputs(tensors)
+        if self.signature.written:
+            self.signature.write_back(example, outputs)
+        result = self.signature.result(outputs, self._sizes(tensors))
+        return result if isinstance(result, Tensor) else as_in_model(result)
+
+
+class Tapped(NamedTuple):
+    """A file in a runtime, with the values that the check compares as further outputs."""
+
+    runtime: LoadedModel
+    #: The keys of those values, in order. One of `runtime.steps` is missing here if the file has lost its value.
+    keys: list[str]

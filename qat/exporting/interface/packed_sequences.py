@@ -1,7 +1,7 @@
 """A file has no packed sequences, so they cross its boundary as padded tensors with their lengths."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
-from qat.support.examples import Example
 from qat.support.overriding import overriding
 from qat.support.pytree import map_tensors
 from qat.support.torch_private import PACK, PAD, assume
@@ -31,9 +30,16 @@ def packed(value: Any) -> Any:
     return map_tensors(lambda each: pack_padded_sequence(each.data, each.lengths, True, False), value, Padded)
 
 
-def taking_lengths(network: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps a network so that it takes and returns `Padded` in place of packed sequences."""
-    return lambda *args, **kwargs: padded(packed(Example(args, kwargs))(network))
+class NotingBatchSizes(TorchFunctionMode):
+    """Keeps the `batch_sizes` of the latest sequence that was packed."""
+
+    batch_sizes: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is PACK:
+            self.batch_sizes = result[1]
+        return result
 
 
 class Lengths:

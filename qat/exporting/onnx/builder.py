@@ -10,6 +10,8 @@ from torch import Tensor
 
 from qat.exporting.capture.markers import DOMAIN
 
+#: The key in a value's `meta` of the taps that it is the value of.
+TAPS = "qat_taps"
 _serial = itertools.count()
 
 
@@ -76,5 +78,6 @@ class Builder:
                 value.name, old.name = old.name, None
             if value.shape is None:
                 value.shape, value.type = old.shape, old.type
+            value.meta[TAPS] = [*value.meta.get(TAPS, ()), *old.meta.get(TAPS, ())]
             old.replace_all_uses_with(value, replace_graph_outputs=True)
         self.graph.remove(self.anchor, safe=True)

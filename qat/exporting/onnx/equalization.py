@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.markers import DOMAIN
+from qat.exporting.onnx import taps
 from qat.exporting.onnx.builder import Builder, has_one_use, markers
 from qat.numerics.activations import Factors
 
@@ -89,6 +90,7 @@ class _Absorber:
             scaled = build.activation(
                 self._divided_without_mul(x, quantizer, True) or self._times(build, x, real, factors, -1), quantizer
             )
+            taps.move_rounded(real, scaled)
             # An `absorbed` marker feeds a layer whose weight holds `e`, so `x / e` is not multiplied back.
             if node.attributes.get_int("absorbed", 0):
                 build.replace_anchor(scaled)

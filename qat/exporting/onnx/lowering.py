@@ -9,9 +9,11 @@ from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.markers import DOMAIN
-from qat.exporting.capture.operands import Frozen, FrozenLayer
-from qat.exporting.onnx import patterns
+from qat.exporting.capture.operands import FrozenLayer
+from qat.exporting.interface.loaded_model import METADATA_KEY
+from qat.exporting.onnx import guards, patterns, taps
 from qat.exporting.onnx.builder import Builder, markers
 from qat.exporting.onnx.equalization import DIVIDED_BY, absorb_factors
 from qat.exporting.onnx.recurrent import CONTRIB, lower_recurrence
@@ -23,16 +25,27 @@ from qat.support.quiet import quietly
 _FLOAT = ir.DataType.FLOAT
 
 
+def _transposed(build: Builder, frozen: FrozenLayer, weight: ir.Value) -> ir.Value:
+    """A product's weight as MatMul's second operand: (inputs, outputs), or a stack of those."""
+    if (groups := frozen.layer.groups) == 1:
+        return build("Transpose", weight, perm=[1, 0])
+    return build(
+        "Transpose", build("Reshape", weight, build.indices([groups, -1, frozen.layer.shape[1]])), perm=[0, 2, 1]
+    )
+
+
 class FloatLowering:
     """The same graph with its float weights, BN folded: what int8 has to beat."""
 
     quantizes = False
 
-    def __init__(self, marked: ir.Model, frozen: Frozen) -> None:
-        self.model, self.frozen = marked.clone(), frozen
+    def __init__(self, marked: ir.Model, captured: Captured) -> None:
+        self.model, self.captured, self.frozen = marked.clone(), captured, captured.frozen
 
     def lower(self) -> ir.Model:
         graph = self.model.graph
+        taps.take_markers(graph, self.captured.taps)
+        passes.RemoveUnusedNodesPass()(self.model)
         patterns.pool_globally(graph)
         self.absorb(graph)
         for node in markers(graph, "Linear", "Embedding", "Weight", "Bias"):
@@ -48,6 +61,7 @@ class FloatLowering:
         for node in markers(graph, "Activation"):
             build = Builder(node)
             build.replace_anchor(self.activation(build, node.attributes["quantizer"].as_int(), *node.inputs))
+        guards.enforce(graph, self.captured)
         graph.opset_imports.pop(DOMAIN, None)
         if any(node.domain == CONTRIB for node in graph.all_nodes()):
             graph.opset_imports[CONTRIB] = 1
@@ -56,6 +70,7 @@ class FloatLowering:
         passes.RemoveUnusedNodesPass()(self.model)
         with quietly():
             passes.DeduplicateHashedInitializersPass()(self.model)
+        self.model.metadata_props[METADATA_KEY] = self.captured.metadata(taps.names(graph) if self.quantizes else {})
         return self.model
 
     def absorb(self, graph: ir.Graph) -> None:
@@ -85,7 +100,7 @@ class FloatLowering:
         weight = self.weight(build, frozen)
         if x.shape is not None and len(x.shape) == 2:
             return self._gemm(build, frozen, x, weight)
-        transposed = build("Transpose", weight, perm=[1, 0])
+        transposed = _transposed(build, frozen, weight)
         transposed.meta[patterns.INT8] = False
         return self._biased(build, frozen, build("MatMul", x, transposed))
 
@@ -100,8 +115,8 @@ class FloatLowering:
 class Int8Lowering(FloatLowering):
     quantizes = True
 
-    def __init__(self, marked: ir.Model, frozen: Frozen, simulation: Simulation) -> None:
-        super().__init__(marked, frozen)
+    def __init__(self, marked: ir.Model, captured: Captured, simulation: Simulation) -> None:
+        super().__init__(marked, captured)
         self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
 
     def absorb(self, graph: ir.Graph) -> None:
@@ -173,7 +188,7 @@ class Int8Lowering(FloatLowering):
         return build("Mul", rows, build("Gather", build.constant(stored.scale[:, None], name="scale"), ids))
 
     def linear(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
-        if frozen.layer.scheme == "dynamic":
+        if frozen.layer.scheme == "dynamic" or (frozen.layer.scheme == "static" and frozen.layer.groups > 1):
             return self._biased(build, frozen, self.integer_product(build, frozen, x))
         if frozen.layer.scheme != "static" or (x.shape is not None and len(x.shape) == 2):
             return super().linear(build, frozen, x)
@@ -190,14 +205,15 @@ class Int8Lowering(FloatLowering):
         """
         stored = self.stored(frozen)
         if not stored.on_int8_kernel:
-            weight = build("Transpose", stored.floats(build), perm=[1, 0])
+            weight = _transposed(build, frozen, stored.floats(build))
             weight.meta[patterns.INT8] = False
             return build("MatMul", build.activation(x, frozen.site.inputs[0].quantizer), weight)
         if frozen.layer.scheme == "dynamic":
             quantized, input_scale, input_zero = build.node_outputs("DynamicQuantizeLinear", [x], 3)
         else:
             quantized, input_scale, input_zero = self._quantized(build, frozen.site.inputs[0].quantizer, x)
-        weight = build("Transpose", stored.integers(build), perm=[1, 0])
+        weight = _transposed(build, frozen, stored.integers(build))
         weight_zero = build.constant(torch.tensor(stored.zero, dtype=stored.dtype), name="zero")
         sums = build("Cast", build("MatMulInteger", quantized, weight, input_zero, weight_zero), to=_FLOAT)
-        return build("Mul", sums, build("Mul", input_scale, build.constant(stored.scale, name="scale")))
+        scale = stored.scale if frozen.layer.groups == 1 else stored.scale.view(frozen.layer.groups, 1, -1)
+        return build("Mul", sums, build("Mul", input_scale, build.constant(scale, name="scale")))

@@ -11,8 +11,13 @@ import onnx
 import torch
 from torch import Tensor
 
+from qat.config.targets import target_named
 from qat.exporting.interface.loaded_model import METADATA_KEY, LoadedModel, OpCounts, counted
+from qat.exporting.onnx import saturation
 from qat.support.errors import ExportError
+
+#: By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
+_SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 def _without_fused_lstm(path: Path) -> Path | bytes:
@@ -44,22 +49,32 @@ def _openvino() -> tuple[Any, str]:
     return openvino.Core(), openvino.__version__.partition("-")[0]
 
 
+@functools.cache
+def _saturates() -> bool:
+    """Whether OpenVINO gets a product of the largest uint8 and int8 values wrong on this CPU, as it does on AVX2."""
+    core = _openvino()[0]
+    return saturation.is_wrong_in(lambda model, x: core.compile_model(core.read_model(model), "CPU", _SETTINGS)(x)[0])
+
+
 class OpenVinoModel(LoadedModel):
     """An ONNX file on OpenVINO's CPU device, in fp32 and int8 only."""
 
     def __init__(self, path: Path) -> None:
         core, self.version = _openvino()
-        # By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
         try:
             model = core.read_model(_without_fused_lstm(path))
             self.compiled = core.compile_model(
-                model, "CPU", {**settings, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+                model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
             )
         except Exception as error:
             raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
         place = ["framework", METADATA_KEY]
         super().__init__(path, model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None)
+        if not target_named(self.target).saturates and _saturates():
+            raise ExportError(
+                f"{path} is for target={self.target!r}, and its weights overflow OpenVINO's kernels on this CPU. "
+                "Load it in onnxruntime, which has exact ones, or quantize for target='x86'."
+            )
         self.per_thread = threading.local()
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -7,6 +7,8 @@ import onnx_ir as ir
 import torch
 
 from qat.exporting.capture.operands import FrozenLayer, FrozenRecurrence
+from qat.exporting.capture.taps import sweep_key
+from qat.exporting.onnx import taps
 from qat.exporting.onnx.builder import Builder
 from qat.numerics.cells import GATES, Cell
 
@@ -200,6 +202,8 @@ def lower_recurrence(lowering: Any, build: Builder, frozen: FrozenRecurrence) ->
     def sweep(index: int, x: ir.Value) -> tuple[ir.Value, list[ir.Value]]:
         first = [build("Gather", each, build.indices(index)) for each in state]
         *last, output = _Sweep(lowering, frozen, index, lengths).run(build, x, first)
+        if frozen.sweep(index, lowering.quantizes).scheme in ("static", "dynamic"):
+            taps.tap(output, sweep_key(build.anchor.attributes["execution"].as_int(), index))
         return output, [build("Unsqueeze", each, build.indices([0])) for each in last]
 
     x, states = call.run_sweeps(x, sweep, lambda both: build("Concat", *both, axis=2))

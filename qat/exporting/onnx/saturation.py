@@ -1,6 +1,7 @@
 """Full-range int8 weights on a CPU whose kernels sum pairs of products in 16 bits (AVX2 without VNNI)."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy
@@ -11,21 +12,35 @@ from onnx import TensorProto, helper, numpy_helper
 _PROBE_SIZE = 64
 
 
-@functools.cache
-def cpu_saturates() -> bool:
-    """Whether ONNX Runtime gets a product of the largest uint8 and int8 values wrong on this CPU."""
+def is_wrong_in(run: Callable[[bytes, numpy.ndarray], numpy.ndarray]) -> bool:
+    """Whether a runtime gets a layer of the largest uint8 and int8 values wrong. `run` takes a file and its input."""
     shape = (_PROBE_SIZE, _PROBE_SIZE)
+    constants: dict[str, object] = {"one": numpy.float32(1), "zero": numpy.uint8(0), "signed_zero": numpy.int8(0)}
+    constants |= {"integers": numpy.full(shape, 127, numpy.int8)}
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["x", "weight"], ["y"])],
+        [
+            helper.make_node("QuantizeLinear", ["x", "one", "zero"], ["quantized"]),
+            helper.make_node("DequantizeLinear", ["quantized", "one", "zero"], ["rounded"]),
+            helper.make_node("DequantizeLinear", ["integers", "one", "signed_zero"], ["weight"]),
+            helper.make_node("Gemm", ["rounded", "weight"], ["y"], transB=1),
+        ],
         "probe",
-        [helper.make_tensor_value_info("x", TensorProto.UINT8, shape)],
-        [helper.make_tensor_value_info("y", TensorProto.INT32, shape)],
-        [numpy_helper.from_array(numpy.full(shape, 127, numpy.int8), "weight")],
+        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in "xy"),
+        initializer=[numpy_helper.from_array(numpy.asarray(value), name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    (sums,) = session.run(None, {"x": numpy.full(shape, 255, numpy.uint8)})
+    sums = run(model.SerializeToString(), numpy.full(shape, 255, numpy.float32))
     return bool((sums != 255 * 127 * _PROBE_SIZE).any())
+
+
+@functools.cache
+def cpu_saturates() -> bool:
+    """Whether that is so in ONNX Runtime on this CPU."""
+
+    def run(model: bytes, x: numpy.ndarray) -> numpy.ndarray:
+        return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, {"x": x})[0]
+
+    return is_wrong_in(run)
 
 
 def with_private_weights(path: Path) -> Path | bytes:

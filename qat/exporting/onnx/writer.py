@@ -1,6 +1,8 @@
 """Turns a captured model into an ONNX file."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +11,9 @@ import onnx_ir as ir
 import torch
 
 from qat.engine.simulation.simulation import Simulation
-from qat.exporting.capture.capture import Captured, exporting
-from qat.exporting.capture.operands import Frozen
-from qat.exporting.interface.loaded_model import METADATA_KEY
+from qat.exporting.capture.capture import Captured
+from qat.exporting.capture.failures import OTHER_REMEDY, cannot_export, exporting, place_of_node
+from qat.exporting.onnx.decompositions import decomposed
 from qat.exporting.onnx.lowering import FloatLowering, Int8Lowering
 from qat.support.errors import ExportError
 
@@ -36,7 +38,7 @@ def make_writer(captured: Captured, simulation: Simulation) -> "OnnxWriter":
     signature = captured.signature
     with exporting():
         exported = torch.onnx.export(
-            captured.program,
+            decomposed(captured.program),
             dynamo=True,
             opset_version=OPSET,
             verbose=False,
@@ -44,10 +46,10 @@ def make_writer(captured: Captured, simulation: Simulation) -> "OnnxWriter":
             output_names=signature.outputs,
             custom_translation_table=dict(LOWERINGS),
         )
-    assert exported is not None
-    exported.model.metadata_props[METADATA_KEY] = captured.metadata
+    assert exported is not None and exported.exported_program is not None
     _name_dimensions(exported.model, captured)
-    return OnnxWriter(exported.model, captured.frozen, simulation)
+    places = {node.name: place_of_node(node) for node in exported.exported_program.graph.nodes}
+    return OnnxWriter(exported.model, captured, simulation, places)
 
 
 @dataclass
@@ -55,15 +57,29 @@ class OnnxWriter:
     """The `Writer` of ONNX files."""
 
     marked: ir.Model
-    frozen: Frozen
+    captured: Captured
     simulation: Simulation
+    #: By the name of a node of torch's graph: its place in the model.
+    places: dict[str, str | None]
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ExportError as error:
+            words = set(re.findall(r"\w+", str(error)))
+            named = (node for node in self.marked.graph.all_nodes() if node.name in words)
+            origins = (re.match(r"%?(\w*)", node.metadata_props.get("pkg.torch.onnx.fx_node", "")) for node in named)
+            if place := next(filter(None, (self.places.get(origin[1]) for origin in origins if origin)), None):
+                raise cannot_export(str(error).rstrip("."), place, OTHER_REMEDY) from error
+            raise
 
     def write(self, path: Path) -> None:
-        model = Int8Lowering(self.marked, self.frozen, self.simulation).lower()
+        model = Int8Lowering(self.marked, self.captured, self.simulation).lower()
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
         if size > LARGEST_FILE:
             raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
         ir.save(model, path, format="protobuf")
 
     def write_float(self, path: Path) -> None:
-        ir.save(FloatLowering(self.marked, self.frozen).lower(), path, external_data="float.data")
+        ir.save(FloatLowering(self.marked, self.captured).lower(), path, external_data="float.data")

@@ -16,8 +16,8 @@ from qat.support.quiet import quietly
 class InductorModel(TorchModel):
     """The first call compiles, and the first with other sizes compiles once more, for all sizes."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, path: Path, tapped: bool = False) -> None:
+        super().__init__(path, tapped)
         with quietly():
             import torchao.quantization.pt2e.quantizer.x86_inductor_quantizer  # noqa: F401  (registers the lowering)
 

@@ -7,11 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from qat.engine.ops.weighted import stacked_linear
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import simulated_bias
+from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.markers import read_marker
-from qat.exporting.capture.operands import Frozen, FrozenLayer
+from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.pt2.recurrent import run_recurrence
+from qat.exporting.pt2.taps import tap
 from qat.numerics.activations import round_to_own_grid
 from qat.numerics.grid import HIGHEST, to_integers
 from qat.numerics.weights import per_row, to_float16
@@ -35,7 +38,12 @@ class _Walk(fx.Interpreter):
         if kind == "Activation":
             return lowering.activation(inputs[0], **attributes)
         if kind == "Recurrent":
-            return run_recurrence(lowering, lowering.frozen.recurrences[attributes["execution"]], inputs)
+            return run_recurrence(lowering, attributes["execution"], inputs)
+        if kind == "Tap":
+            x = inputs[0]
+            if lowering.quantizes:
+                tap(self.rounded[id(x)][2] if attributes["rounded"] else x, lowering.taps[attributes["index"]])
+            return x
         return getattr(lowering, kind.lower())(
             lowering.frozen.layers[attributes["site"], attributes["execution"]], *inputs
         )
@@ -46,9 +54,10 @@ class FloatLowering(nn.Module):
 
     quantizes = False
 
-    def __init__(self, marked: fx.GraphModule, frozen: Frozen) -> None:
+    def __init__(self, marked: fx.GraphModule, captured: Captured) -> None:
         super().__init__()
-        self.frozen, self.walk = frozen, _Walk(marked, self)
+        frozen = self.frozen = captured.frozen
+        self.taps, self.walk = captured.taps, _Walk(marked, self)
         self.names: dict[Any, str] = {}
         for node in marked.graph.find_nodes(op="get_attr"):
             if isinstance(value := self.walk.fetch_attr(node.target), Tensor):
@@ -105,14 +114,15 @@ class FloatLowering(nn.Module):
 
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         dynamic = self.quantizes and layer.layer.scheme == "dynamic"
-        return F.linear(round_to_own_grid(x) if dynamic else x, self.weight(layer), self.bias(layer))
+        x, weight = round_to_own_grid(x) if dynamic else x, self.weight(layer)
+        return F.linear(x, weight, self.bias(layer)) if layer.layer.groups == 1 else stacked_linear(x, weight)
 
 
 class Int8Lowering(FloatLowering):
     quantizes = True
 
-    def __init__(self, marked: fx.GraphModule, frozen: Frozen, simulation: Simulation) -> None:
-        super().__init__(marked, frozen)
+    def __init__(self, marked: fx.GraphModule, captured: Captured, simulation: Simulation) -> None:
+        super().__init__(marked, captured)
         self.grids, self.factors = (
             simulation.ranges.grids()[0][:, : HIGHEST + 1].tolist(),
             simulation.adjustments.factors,

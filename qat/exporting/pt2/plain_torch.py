@@ -24,11 +24,14 @@ def count_products(targets: Iterable[Any]) -> OpCounts:
 
 
 class TorchModel(LoadedModel):
-    """Opens the file only after `vetted` has found nothing in it that could run code."""
+    """Opens the file only after `vetted` has found nothing in it that could run code.
+
+    With `tapped`, the values that the check compares are further outputs.
+    """
 
     version = str(torch.__version__)
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tapped: bool = False) -> None:
         archive, extra = vetted(path.read_bytes(), str(path)), {METADATA_KEY: ""}
         try:
             with quietly():
@@ -36,8 +39,11 @@ class TorchModel(LoadedModel):
         except Exception as error:
             raise ExportError(f"torch {self.version} cannot load {path} ({first_line(error)}).") from error
         super().__init__(path, extra[METADATA_KEY])
-        self.checks_sizes = True  # The graph has its fixed and its equal sizes built in.
         loaded.graph.set_codegen(fx.graph.CodeGen())  # Flat inputs and outputs.
+        nodes = {node.name: node for node in loaded.graph.nodes}
+        self.tapped_keys = [key for key, name in self.steps.items() if tapped and name in nodes]
+        output: Any = loaded.graph.output_node()
+        output.args = ((*output.args[0], *(nodes[self.steps[key]] for key in self.tapped_keys)),)
         self.module = fx.GraphModule(loaded, loaded.graph)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -10,6 +10,8 @@ from torch._higher_order_ops.scan import scan
 
 from qat.engine.simulation.recurrent import TensorCell
 from qat.exporting.capture.operands import FrozenRecurrence
+from qat.exporting.capture.taps import sweep_key
+from qat.exporting.pt2.taps import tap
 from qat.numerics.activations import round_to_own_grid
 
 
@@ -61,7 +63,8 @@ class _Sweep(TensorCell):
         return last, ordered(outputs)
 
 
-def run_recurrence(lowering: Any, frozen: FrozenRecurrence, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def run_recurrence(lowering: Any, execution: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    frozen: FrozenRecurrence = lowering.frozen.recurrences[execution]
     call = frozen.call
     x, state, lengths = inputs[0], inputs[1 : 1 + len(call.state)], (*inputs, None)[1 + len(call.state)]
     if call.is_cell:
@@ -70,6 +73,8 @@ def run_recurrence(lowering: Any, frozen: FrozenRecurrence, inputs: Sequence[Ten
 
     def sweep(index: int, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         last, output = _Sweep(lowering, frozen, index).run(x, [each[index] for each in state], lengths)
+        if frozen.sweep(index, lowering.quantizes).scheme in ("static", "dynamic"):
+            tap(output, sweep_key(execution, index))
         return output, last
 
     x, states = call.run_sweeps(x, sweep, lambda both: torch.cat(both, dim=2))

@@ -3,6 +3,7 @@
 import inspect
 import io
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from qat.engine.simulation.simulation import Simulation
-from qat.exporting.capture.capture import Captured, exporting
+from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.dynamic_shapes import fresh
+from qat.exporting.capture.failures import exporting
 from qat.exporting.interface.loaded_model import METADATA_KEY
+from qat.exporting.pt2 import guards, taps
 from qat.exporting.pt2.lowering import FloatLowering, Int8Lowering
 from qat.support.pytree import map_tensors, members, tensors_in
 
@@ -70,26 +73,34 @@ class Pt2Writer:
     simulation: Simulation
 
     def write(self, path: Path) -> None:
-        self._save(Int8Lowering(self.marked, self.captured.frozen, self.simulation), path)
+        self._save(Int8Lowering(self.marked, self.captured, self.simulation), path)
 
     def write_float(self, path: Path) -> None:
-        self._save(FloatLowering(self.marked, self.captured.frozen), path)
+        self._save(FloatLowering(self.marked, self.captured), path)
+
+    def explaining(self) -> AbstractContextManager[None]:
+        return nullcontext()  # torch runs whatever it has exported.
 
     def _save(self, lowering: nn.Module, path: Path) -> None:
         captured, free = self.captured, torch.export.ShapesCollection()
         args, kwargs = map(_plain, fresh(captured.example))
         for index, tensor in enumerate(tensors_in((args, kwargs))):
             free[tensor] = {axis: torch.export.Dim.AUTO for which, axis in captured.free if which == index}
+        result = _plain(captured.output)
+        if written := len(captured.signature.outputs) - len(tensors_in(result)):
+            result = result, *(torch.empty(0) for _ in range(written))  # The new values of inputs follow the result.
         with exporting():
-            module = _Structured(
-                lowering, [*(f"input_{i}" for i in range(len(args))), *kwargs], _plain(captured.output)
-            ).eval()
+            module = _Structured(lowering, [*(f"input_{i}" for i in range(len(args))), *kwargs], result).eval()
             program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
+            steps = taps.take_notes(program.graph)
             _drop_dead_code(program.graph_module)
+            computed = {node.name for node in program.graph.nodes if node.op != "placeholder"}
+            metadata = captured.metadata({key: name for key, name in steps.items() if name in computed})
+            guards.enforce(program, captured)
             # These would carry training data and source paths, and the guards are code that loading would run.
             program.example_inputs, program._guards_code = None, []
             for part in program.graph_module.modules():
                 for node in part.graph.nodes:
                     node.meta = {key: value for key, value in node.meta.items() if key in ("val", "unbacked_bindings")}
-            torch.export.save(program, archive := io.BytesIO(), extra_files={METADATA_KEY: captured.metadata})
+            torch.export.save(program, archive := io.BytesIO(), extra_files={METADATA_KEY: metadata})
         path.write_bytes(archive.getbuffer())

@@ -116,9 +116,10 @@ class _Calibration:
         """Sets min-max ranges, in the only pass over all the data. Returns the equalization factors, by group."""
         adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
         adjustments.set({}, {}, {})
-        for example in examples:
-            self.sample.add(example)
-            self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
+        with self.simulation.samples.from_calibration():
+            for example in examples:
+                self.sample.add(example)
+                self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
         factors = statistics.factors()
         adjustments.set(factors, {}, {})
         for quantizer, each in adjustments.factors.items():
