@@ -110,6 +110,9 @@ compiled_module: _orig_mod
 compiled_function: _torchdynamo_orig_callable
 program: _guards_code
 torch: _C._nn _C._current_graph_task_id _C._len_torch_dispatch_stack _check _pack_padded_sequence _pad_packed_sequence
+torch: _C._are_functorch_transforms_active ops.aten._assert_async ops.aten._assert_scalar
+torch.utils._python_dispatch: TorchDispatchMode
+torch.fx.experimental.symbolic_shapes: ShapeEnv.evaluate_sym_node ShapeEnv.replace
 torch: _int_mm ops.aten._assert_tensor_metadata nn.modules.batchnorm._BatchNorm
 torch: nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model
 torch.utils.checkpoint: _CheckpointFrame CheckpointFunction.forward

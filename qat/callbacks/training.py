@@ -173,8 +173,8 @@ class QuantizationAwareTraining(Callback):
         starts = quantized and not self._was_quantized
         self._was_quantized = quantized
         original = self.simulation.original
-        if quantized and self.before_quantizing and not original.was_trained:
-            self.before_quantizing, notify = None, self.before_quantizing
+        if quantized and (notify := self.before_quantizing) is not None and not original.was_trained:
+            self.before_quantizing = None
             if trainer.global_step > 0 or original.has_trained_weights(self.simulation.root):
                 notify(trainer, pl_module)
         following = self._position(trainer, batch_idx + trainer.accumulate_grad_batches, trainer.global_step + 1)

@@ -7,16 +7,14 @@ _ERRORS = {"error", "err", "mse", "rmse", "mae", "mape", "smape", "msle", "wer",
 _SCORES = {
     *("accuracy", "acc", "top", "f", "fscore", "auc", "auroc", "auprc", "precision", "recall", "ap", "map", "iou"),
     *("miou", "dice", "jaccard", "psnr", "ssim", "snr", "sdr", "bleu", "rouge", "ndcg", "mrr", "r", "mcc", "kappa"),
-    *("pearson", "spearman", "correlation", "reward"),
+    *("pearson", "spearman", "correlation", "reward", "score"),
 }
 
 
 def _words(name: str) -> set[str]:
     """`val/top1Acc` has the words val, top and acc. Of single letters, only those of F1 and R2 count."""
     name = name.partition("/dataloader_idx_")[0]
-    split = re.findall(
-        "[a-z]{2,}|(?<![a-z])(?:f(?=1)|r(?=2))", re.sub("(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()
-    )
+    split = re.findall("[a-z]{2,}|(?<![a-z])(?:f(?=1)|r(?=2))", re.sub("(?<=[a-z]{2})(?=[A-Z])", " ", name).lower())
     return set(split)
 
 

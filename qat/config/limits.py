@@ -69,7 +69,7 @@ class Limits:
                 raise ConfigError(f"higher_is_better= needs monitor=, since there are several metrics: {chosen}.")
             return dict.fromkeys(chosen, self.higher_is_better)
         found = {name: known.get(name, directions.higher_is_better(name)) for name in chosen}
-        clear = {name: higher for name, higher in found.items() if higher is not None}
+        clear: dict[str, bool | None] = {name: higher for name, higher in found.items() if higher is not None}
         # A loss near 0 can double while no prediction changes, so it counts only where there is nothing else.
         return {name: clear[name] for name in clear if not directions.is_loss(name)} or clear or found
 
@@ -78,17 +78,15 @@ class Limits:
     ) -> list[str]:
         """A sentence for each missed limit. `metrics` is by variant. Without `int8`, this judges `simulated`."""
         variant = "int8" if "int8" in metrics else "simulated"
-        found = []
+        found: list[str] = []
         for name, higher in judged.items():
             scores = {each: values[name] for each, values in metrics.items() if name in values}
-            pairs = [("original", "max_drop"), ("float", "max_drop"), ("simulated", "metric_tolerance")]
-            missed = (
-                (limit, self._drop(name, higher, scores, variant, against, limit, samples))
-                for against, limit in pairs
-                if against in scores and variant in scores and getattr(self, limit) is not None
-            )
-            # For each limit, the larger drop.
-            found += {limit: text for limit, (_, text) in sorted(m for m in missed if m[1])}.values()  # type: ignore[misc]
+            for limit, references in (("max_drop", ("original", "float")), ("metric_tolerance", ("simulated",))):
+                compared = (
+                    each for each in references if {each, variant} <= scores.keys() and getattr(self, limit) is not None
+                )
+                drops = (self._drop(name, higher, scores, variant, against, limit, samples) for against in compared)
+                found += [text for _, text in sorted(filter(None, drops))[-1:]]  # The larger one.
         return found
 
     def _drop(

@@ -5,6 +5,7 @@ the file runs once with its taps as outputs. The simulation then goes on from th
 each of its steps starts from what the file's did.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -30,11 +31,11 @@ from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
 
 #: A value may round the other way if it lies this close to a tie, in levels. Wide grids add float's own error.
-_NEAR_TIE, _PER_LEVEL = 0.03, 5e-5
+_NEAR_TIE, _PER_LEVEL = 0.005, 5e-5
 #: The relative error of a float value: after one layer, after any float ops, and after one step of a recurrent cell.
 _AFTER_LAYER, _AFTER_FLOAT_OPS, _AFTER_CELL = 1e-4, 1e-3, 3e-4
 #: A cell's inner values are no taps, so a tie there does change some of its results, and the cell state keeps that.
-#: The first time steps count, and in the median one of them this share of the units may be off.
+#: The first time steps count, and in a typical one this share of the units may be off.
 _TIME_STEPS, _UNITS_OFF = 12, 0.01
 #: What a quantized recurrent op returns has gone through all its time steps.
 _AFTER_SEQUENCE = 0.25
@@ -88,9 +89,11 @@ def _share(off: Tensor) -> float:
     return int(off.count_nonzero()) / max(off.numel(), 1)
 
 
-def _beyond_ties(shares_by_row: Tensor) -> float:
-    median = float(shares_by_row.median()) if shares_by_row.numel() else 0.0
-    return median if median > _UNITS_OFF else 0.0
+def _beyond_ties(shares_by_row: Tensor, site: Site) -> float:
+    """A tie changes one unit of a static cell, and a whole row of a dynamic one. So the worst rows are left out."""
+    ordered = shares_by_row.sort().values
+    share = ordered.median() if site.status == "dynamic" else ordered[: math.ceil(0.85 * len(ordered))].mean()
+    return float(share) if share > _UNITS_OFF else 0.0
 
 
 class _Comparing(Taps):
@@ -103,9 +106,9 @@ class _Comparing(Taps):
 
     def _files(self, key: str, name: str, like: Tensor) -> Tensor | None:
         """The file's value in the layout of `like`. None where there is none to compare with."""
-        if key not in self.values:
+        if self.values and key not in self.values:
             return None  # Nothing depends on it, so the file leaves it out.
-        value, rows = self.values[key], self.packing.batch_sizes
+        value, rows = self.values.get(key), self.packing.batch_sizes
         if value is not None and value.shape != like.shape and rows is not None and not len(value) % rows[0]:
             # A file keeps the padding of a packed sequence.
             value = value.unflatten(0, (-1, int(rows[0])))[: len(rows)][torch.arange(int(rows[0])) < rows[:, None]]
@@ -144,7 +147,7 @@ class _Comparing(Taps):
         elif site.status not in ("int8", "dynamic"):
             share = _share(_off(got, x, _AFTER_FLOAT_OPS))
         elif site.op.endswith("_cell"):
-            share = _beyond_ties(_off(got, x, _AFTER_CELL).float().mean(-1).flatten())
+            share = _beyond_ties(_off(got, x, _AFTER_CELL).float().mean(-1).flatten(), site)
         else:
             share = float(bool((got - x).norm() > _AFTER_SEQUENCE * x.norm()))
         self.steps.add(site.name, share)
@@ -187,7 +190,7 @@ class _Following(Quantizing):
         result = super().recurrent(site, call, quantize)
         for index, shares in self.units_off.items():
             name = self.index.active[site.sweeps[index].matrices[0]].name.removesuffix(" ih")
-            self.taps.steps.add(name, _beyond_ties(torch.cat(shares)) if shares else 0.0)
+            self.taps.steps.add(name, _beyond_ties(torch.cat(shares), site) if shares else 0.0)
         return result
 
     def matrix_input(self, quantize: Quantize, id: int, x: Tensor) -> Tensor:

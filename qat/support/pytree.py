@@ -7,10 +7,11 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from torch import SymBool, SymFloat, SymInt, Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 PLAIN = (type(None), bool, int, float, str)
 #: What numbers become under `torch.export`.
@@ -66,7 +67,7 @@ def _rebuilt(container: Any, items: dict[Any, Any]) -> Any:
     if isinstance(container, tuple | list):
         build: Any = getattr(container, "_make", type(container))
         return build(items.values())
-    result = copy.copy(container)
+    result = dict(container) if isinstance(container, MappingProxyType) else copy.copy(container)
     for key, member in items.items():
         assign(result, key, member)
     return result
@@ -104,6 +105,8 @@ def _with_members(function: Callable[[Any], Any], container: Any, items: dict[An
 
 def opened(value: Any, depth: int = _DEEPEST_OBJECT) -> Any:
     """The structure with an `Opened` in place of each plain object."""
+    if isinstance(value, PackedSequence):
+        return value
     if (items := members(value)) is not None:
         return _with_members(lambda member: opened(member, depth), value, items)
     if not depth or not (items := attributes(value)):

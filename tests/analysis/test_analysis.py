@@ -123,7 +123,10 @@ def test_the_page_stands_alone_puts_the_verdict_first_and_keeps_names_as_text():
     module = Named()
     module.net = nn.Sequential()
     module.net.add_module("<img src=x>", Net())
-    callbacks = qat.QuantizationAwareTraining(quantize_at=1, freeze_bn_at=2, freeze_observers_at=3), qat.Int8Export()
+    callbacks = (
+        qat.QuantizationAwareTraining(quantize_at=1, freeze_bn_at=2, freeze_observers_at=3),
+        qat.Int8Export(max_drop=None),
+    )
     trainer(*callbacks, max_epochs=4).fit(module, loader(), loader())
     page = Page(Path("export/report.html").read_text())
     text = " ".join(page.text)

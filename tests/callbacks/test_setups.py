@@ -112,7 +112,7 @@ def test_the_drop_on_all_the_data_counts_when_the_file_runs_on_a_part():
                 return self(x)
 
     export = Int8Export(max_samples=8, monitor="score", max_drop=0.05, metric_tolerance=1)
-    with pytest.raises(qat.QatError, match=r"on all the validation samples, score is 0\.2 in simulated and 1 float"):
+    with pytest.raises(qat.QatError, match=r"on all the validation samples, score is 0\.2 simulated and 1 in float"):
         trainer(Qat(), export, max_epochs=1).fit(WorseLater(), loader(), DataLoader(Stream(), 8))
 
 

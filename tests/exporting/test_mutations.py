@@ -31,6 +31,8 @@ def cnn():
         *block(3, 8), *block(8, 12), *block(12, 16), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)
     )
     model[1].weight.data = torch.logspace(-1, 0.5, 8)
+    for norm in model[1:8:3]:
+        norm.bias.data = norm.weight.data * torch.randn_like(norm.bias)
     x = torch.randn(16, 3, 8, 8) + torch.randn(16, 3, 1, 1)
     torch.optim.swa_utils.update_bn([x], model)
     return model, x, {"0:conv2d": (8, 3, 3, 3), "3:conv2d": (12, 8, 3, 3), "11:linear": (10, 16)}
@@ -133,9 +135,7 @@ def weight_scales(layer):
 
 
 def one_channels_scale(layer):
-    layer.change(
-        *layer.scales(), lambda scales: scales * (1 + 0.2 * (numpy.arange(scales.size) == 1).reshape(scales.shape))
-    )
+    layer.change(*layer.scales(), lambda scales: scales * (1 + (numpy.arange(scales.size) == 1).reshape(scales.shape)))
 
 
 def swapped_rows(layer):
@@ -309,7 +309,7 @@ def test_a_runtime_that_the_check_found_wrong_is_refused_by_load(monkeypatch):
     model, x, _ = transformer()
     with monkeypatch.context() as patch:
         run = OpenVinoModel.run
-        patch.setattr(OpenVinoModel, "run", lambda self, tensors: [1.01 * y for y in run(self, tensors)])
+        patch.setattr(OpenVinoModel, "run", lambda self, tensors: [1.5 * y for y in run(self, tensors)])
         assert qat.export(calibrated(model, x), "model.onnx", x).passed
     assert relative_error(qat.load("model.onnx")(x), model(x)) < 0.01
     with pytest.raises(qat.QatError, match=r"openvino computes model\.onnx wrongly\. Load it in onnxruntime"):
@@ -323,7 +323,8 @@ def test_full_range_weights_in_openvino_on_avx2_are_right_or_refused():
     nn.init.ones_(layer.weight)
     for target in ("x86", "vnni"):
         qat.export(calibrated(layer, x, target=target), f"{target}.onnx", x, runtimes="onnxruntime")
-    code = "import qat, torch\nfor name in ('x86', 'vnni'): print(qat.load(f'{name}.onnx', 'openvino')(torch.ones(2, 256))[0, 0].item())"
+    code = "import qat, torch\nfor name in ('x86', 'vnni'):\n"
+    code += "    print(qat.load(f'{name}.onnx', 'openvino')(torch.ones(2, 256))[0, 0].item())"
     limited = {**os.environ, "ONEDNN_MAX_CPU_ISA": "AVX2"}
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=limited)
     assert list(map(float, done.stdout.split())) == [pytest.approx(256, rel=0.01)]

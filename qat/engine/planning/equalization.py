@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from qat.engine.planning.fusion import Dataflow
 from qat.engine.planning.plan import Quantizer, Site
-from qat.engine.tracing.graph import Node, Value
+from qat.engine.tracing.graph import Node, Value, reach
 
 #: (the number of channels, their axis: 1 or -1)
 Layout = tuple[int, int]
@@ -50,13 +50,13 @@ class _Finder:
 
     def _arrives_in_channel(self, values: set[Value]) -> bool:
         """Whether the ops that only move these values leave them in their channels."""
-        for node in self.flow.producers(values):
-            if self.flow.keeps_range(node):
-                sources = self.flow.producers(node.inputs[0])
-                alike = all(source.shape[:2] == node.shape[:2] for source in sources)
-                if not (alike and node.op and node.op.keeps_channels and self._arrives_in_channel(node.inputs[0])):
-                    return False
-        return True
+        flow = self.flow
+        moving = reach(flow.producers(values), lambda n: flow.producers(n.inputs[0]) if flow.keeps_range(n) else ())
+        return all(
+            node.op and node.op.keeps_channels and source.shape[:2] == node.shape[:2]
+            for node in filter(flow.keeps_range, moving)
+            for source in flow.producers(node.inputs[0])
+        )
 
     def _visit(self, node: Node, output: int | None) -> None:
         """Applies one int8 op's constraints to the quantizers of its inputs and its output."""

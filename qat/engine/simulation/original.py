@@ -41,7 +41,7 @@ class Original:
         self.was_trained_in_float = False
         #: Until the first pass that could train with fake quantization on.
         self.is_waiting = True
-        #: None if they were not trained weights, or were sharded.
+        #: None until then, and if they are sharded.
         self.weights: dict[str, Tensor] | None = None
 
     def __deepcopy__(self, memo: Any) -> "Original":
@@ -59,8 +59,7 @@ class Original:
 
     def keep(self, root: nn.Module) -> None:
         self.is_waiting, tensors = False, _tensors(root)
-        whole = all(type(x) in (Tensor, nn.Parameter) and not x.is_meta for x in tensors.values())
-        if whole and self.has_trained_weights(root):
+        if all(type(x) in (Tensor, nn.Parameter) and not x.is_meta for x in tensors.values()):
             self.weights = {name: x.detach().to("cpu", copy=True) for name, x in tensors.items()}
 
     def before_step(self, root: nn.Module, quantized: bool) -> None:
@@ -85,6 +84,13 @@ class Original:
         """Whether there are original weights, and `root`, which is on the CPU, has others."""
         kept = self.weights or {}
         return any(name in kept and not torch.equal(x, kept[name].to(x.dtype)) for name, x in root.named_parameters())
+
+    def is_baseline_for(self, root: nn.Module) -> bool:
+        """Whether the original weights differ from those of `root`, and were trained ones."""
+        if not self.differs_from(root):
+            return False
+        with self.swapped_into(root):
+            return self.has_trained_weights(root)
 
     @contextmanager
     def swapped_into(self, root: nn.Module) -> Iterator[None]:

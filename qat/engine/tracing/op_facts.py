@@ -73,7 +73,7 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
         return None
     parameter = origins.parameters.get(weight_name)
     return TracedWeight(
-        *(weight_name, shape, left, call.groups, weight.storage_offset()),
+        *(weight_name, shape, left, call.groups, int(weight.storage_offset())),
         moves_channels=rearranged is not None and (rearranged.moves_channels or row.addend is not None),
         is_learned=parameter is not None,
         is_frozen=parameter is None or not parameter.requires_grad,

@@ -181,7 +181,7 @@ class Tracer(Walker):
         call = (name, function, args, kwargs, self.origins)
         formula, affine = formula_of(*call), affine_of(*call)
         is_whole_module = op is not None and op.operands is None and inspect.ismethod(function)
-        read_inside = list(self.frame.scope.module.parameters()) if is_whole_module else []
+        read_inside: list[Any] = list(self.frame.scope.module.parameters()) if is_whole_module else []
         self._read([], read_inside)
         counting = self.counts and (read_inside or ("." in name and re.search("mm|conv", name)))
         result, products = _counted(function, args, kwargs) if counting else (function(*args, **kwargs), 0)

@@ -68,7 +68,9 @@ class Guards(TorchFunctionMode):
 
     @contextmanager
     def watching(self, inputs: Sequence[Tensor]) -> Iterator[None]:
-        sizes = {(index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)}
+        sizes: dict[Dimension, Any] = {
+            (index, axis): size for index, x in enumerate(inputs) for axis, size in enumerate(x.shape)
+        }
         self.open: dict[Dimension, Any] = {at: n.node for at, n in sizes.items() if isinstance(n, torch.SymInt)}
         with ExitStack() as stack:
             for node in itertools.islice(self.open.values(), 1):

@@ -7,31 +7,38 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from qat.config.names import join
 from qat.engine.intercept.places import Place, here
 from qat.engine.ops.table import tensors_read
 from qat.engine.simulation.simulation import ATTRIBUTE
 from qat.support.errors import ExportError
-from qat.support.pytree import PLAIN, leaves, opened, tensors_in
+from qat.support.pytree import PLAIN, attributes, members, tensors_in
 from qat.support.torch_private import name_of, own_buffers, version_of
 
 _OVERWRITING = ("copy_", "zero_", "fill_")
 _CHANCE = "chance"
+#: How far into containers and objects state is looked for. A longer container is a vocabulary or a data set.
+_DEPTH, _LARGEST_STATE = 4, 10_000
 #: By attribute: its value, and a tensor's version.
 State = dict[str, tuple[Any, int]]
+
+
+def _inside(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    is_models_own = type(value).__module__.partition(".")[0] not in ("torch", "lightning", "qat")
+    items = members(value) or (attributes(value) if is_models_own else {})
+    if not (depth and 0 < len(items) <= _LARGEST_STATE):
+        yield name, value
+        return
+    for key, item in items.items():
+        yield from _inside(f"{name}.{key}", item, depth - 1)
 
 
 def _attributes(network: nn.Module) -> Iterator[tuple[str, Any]]:
     torchs_own = vars(nn.Module())
     for name, module in network.named_modules():
         for attribute, value in {**own_buffers(module), **vars(module)}.items():
-            if attribute not in torchs_own and not attribute.startswith(ATTRIBUTE) and not _is_large(value):
-                for path, leaf in leaves(opened(value, depth=2)):
-                    yield ".".join(filter(None, (name, attribute, *map(str, path)))), leaf
-
-
-def _is_large(value: Any) -> bool:
-    """A vocabulary or a data set, and no state."""
-    return isinstance(value, dict | list | tuple) and len(value) > 10_000
+            if attribute not in torchs_own and not attribute.startswith(ATTRIBUTE):
+                yield from _inside(join(name, attribute), value, _DEPTH)
 
 
 def state_of(network: nn.Module) -> State:

@@ -33,10 +33,9 @@ def _sources(file: OpenFile, example: Example, validated: Example | None) -> dic
 def judge(file: OpenFile, example: Example, validated: Example | None, limits: Limits, has_metric: bool) -> Quality:
     """`validated` is a call that the evaluation made, if it made any."""
     original, root = file.simulation.original, file.simulation.root
-    has_original = original.differs_from(root)
-    should_match = original.was_distilled or not (original.was_trained or has_original)
+    should_match = original.was_distilled or not (original.was_trained or original.differs_from(root))
     is_given = "max_error" in limits.given
-    against_original = has_original and (should_match or is_given)
+    against_original = (should_match or is_given) and original.is_baseline_for(root)
     sources = _sources(file, example, validated) or ({"the example": [example]} if is_given else {})
     found = [
         {**distance, "on": name, "against": "original" if against_original else "float"}

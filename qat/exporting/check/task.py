@@ -48,7 +48,7 @@ def of_original(evaluate: Evaluate, replica: nn.Module) -> Scores:
     """The scores of the weights from before training, if those are at hand and are all of the model's."""
     simulation = simulation_of(replica)
     inside = set(simulation.root.parameters())
-    if not simulation.original.differs_from(simulation.root) or not inside.issuperset(replica.parameters()):
+    if not simulation.original.is_baseline_for(simulation.root) or not inside.issuperset(replica.parameters()):
         return {}
     with simulation.original.swapped_into(simulation.root):
         return {"original": in_float(evaluate, replica)}

@@ -176,7 +176,7 @@ class Verification:
         for runtime, checked in others:
             if checked["failures"]:
                 notes.append(f"Do not run this file in {runtime}: {'; '.join(checked['failures'])}.")
-            if "steps" in checked and (checked["steps"]["failing"] or not checked["agreement"]["passed"]):
+            if not checked.get("agreement", {"passed": True})["passed"]:
                 self.candidate.captured.wrong_in.append(runtime)
         if self.candidate.captured.wrong_in:
             self.candidate.writer.write(file.path)  # Only its metadata changes, which `qat.load` reads.

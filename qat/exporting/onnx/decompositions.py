@@ -31,8 +31,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
         return NotImplemented
     rank = max(x.dim() for x in (query, key, value))
     if rank < 4:
-        lifted = (x[(None,) * (4 - x.dim())] for x in (query, key, value))
-        return F.scaled_dot_product_attention(*lifted, attn_mask, *args, **kwargs)[(0,) * (4 - rank)]
+        query, key, value = (x[(None,) * (4 - x.dim())] for x in (query, key, value))
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)[(0,) * (4 - rank)]
     leading = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
 
     def merged(x: Any) -> Any:
@@ -142,17 +142,20 @@ _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
+#: An op in place becomes its plain form when the program is traced again.
+_PLAIN_FORMS: dict[Any, Any] = {
+    _aten.scatter_reduce_.two: _aten.scatter_reduce.two,
+    _aten.copy_.default: _aten.copy.default,
+}
+
+
 def _is_affected(node: fx.Node) -> bool:
     """Runs the decomposition on the node's fake tensors, which computes nothing."""
-    # An op in place becomes its plain form on the way.
-    target = {_aten.scatter_reduce_.two: _aten.scatter_reduce.two, _aten.copy_.default: _aten.copy.default}.get(
-        node.target, node.target
-    )
-    if (function := _DECOMPOSITIONS.get(target)) is None:
+    if (function := _DECOMPOSITIONS.get(_PLAIN_FORMS.get(node.target, node.target))) is None:
         return False
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
-    with args[0].fake_mode:
-        return function(*args, **kwargs) is not NotImplemented
+    call: Any = fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
+    with call[0][0].fake_mode:
+        return function(*call[0], **call[1]) is not NotImplemented
 
 
 def decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:

@@ -5,7 +5,7 @@ import itertools
 import onnx_ir as ir
 
 from qat.exporting.capture.markers import DOMAIN
-from qat.exporting.onnx.builder import Builder, has_one_use
+from qat.exporting.onnx.builder import TAPS, Builder, has_one_use
 
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
 _MOVING = {
@@ -84,6 +84,7 @@ def spread_grids(graph: ir.Graph) -> None:
         if private and (behind_kernel or _is_int8_convolution(source)):
             for link in chain:
                 _mark_input(link, quantizer)
+                link.outputs[0].meta.pop(TAPS, None)  # It is rounded now, and the quantizer's own tap checks it.
     for node in list(graph):
         if _quantizer(node) is not None and _quantizer(_source(node)) == _quantizer(node) and node.inputs[0]:
             Builder(node).replace_anchor(node.inputs[0])

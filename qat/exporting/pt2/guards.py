@@ -10,7 +10,7 @@ from torch import fx
 from qat.exporting.capture.capture import Captured
 from qat.exporting.interface import conditions
 
-_FUNCTIONS = {**conditions.FUNCTIONS, "min": torch.sym_min, "max": torch.sym_max}
+_FUNCTIONS: dict[str, Any] = {**conditions.FUNCTIONS, "min": torch.sym_min, "max": torch.sym_max}
 
 
 def enforce(program: torch.export.ExportedProgram, captured: Captured) -> None:
