@@ -33,6 +33,9 @@ def quicker_exports():
     """torch builds the same table of ONNX ops for every export, and full collections walk all that was imported."""
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
+    from qat.exporting.check import latency
+
     gc.freeze()
-    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))):
+    table = mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+    with table, mock.patch.object(latency, "_RUNS", 3):  # No test depends on a timing.
         yield

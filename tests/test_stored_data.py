@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from nets import relative_error, trainer
-from stored_data_writer import Regressor, Tagger, regressor_callbacks, regressor_data, write_images
+from nets import relative_error, step, trainer
+from stored_data_writer import Mixer, Regressor, Tagger, regressor_callbacks, regressor_data, write_images
 
 import qat
 from qat.cli.main import main
@@ -40,6 +40,16 @@ def test_checkpoints_restore_and_export(kind, file, expected):
     assert relative_error(model(x), y) < 0.005
     qat.export(model, "again.onnx", x, runtimes="onnxruntime")
     assert relative_error(qat.load("again.onnx")(x), y) < 0.01
+
+
+def test_a_version_2_checkpoint_keeps_its_plan_trains_on_and_exports():
+    stored = torch.load(VERSION_1.with_name("version_2") / "mixer.pt")
+    model, x = qat.restore(Mixer(), stored["state"]).eval(), stored["x"]
+    assert relative_error(model(x), stored["y"]) < 1e-5
+    step(model.train(), x)
+    again = qat.restore(Mixer(), model.state_dict()).eval()
+    qat.export(again, "again.onnx", x, runtimes="onnxruntime")
+    assert relative_error(qat.load("again.onnx")(x), model.eval()(x)) < 0.01
 
 
 def test_a_lightning_checkpoint_trains_on():

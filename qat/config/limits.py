@@ -74,14 +74,19 @@ class Limits:
         return {name: clear[name] for name in clear if not directions.is_loss(name)} or clear or found
 
     def on_metrics(
-        self, metrics: Mapping[str, Mapping[str, float]], judged: Mapping[str, bool | None], samples: int
+        self, metrics: Mapping[str, Mapping[str, float]], judged: Mapping[str, bool | None], samples: int, trained: bool
     ) -> list[str]:
-        """A sentence for each missed limit. `metrics` is by variant. Without `int8`, this judges `simulated`."""
+        """A sentence for each missed limit. `metrics` is by variant. Without `int8`, this judges `simulated`.
+
+        Weights that were `trained` quantized are no baseline in float: they may do better or worse there by chance. Still,
+        a score far below theirs shows damage, as on a new head that has no earlier score.
+        """
         variant = "int8" if "int8" in metrics else "simulated"
         found: list[str] = []
         for name, higher in judged.items():
             scores = {each: values[name] for each, values in metrics.items() if name in values}
-            for limit, references in (("max_drop", ("original", "float")), ("metric_tolerance", ("simulated",))):
+            baselines = ("original", "float") if higher or not trained or "max_drop" in self.given else ("original",)
+            for limit, references in (("max_drop", baselines), ("metric_tolerance", ("simulated",))):
                 compared = (
                     each for each in references if {each, variant} <= scores.keys() and getattr(self, limit) is not None
                 )

@@ -17,7 +17,7 @@ from qat.support.errors import CheckpointError, first_line
 from qat.support.torch_private import before_loading
 
 #: Version 2 added the plan's `caching` and each site's `fused_into`.
-#: Version 3 added `trained`, a column of the ranges, and the plan's fields from `passing_ops` on.
+#: Version 3 added `original`, a column of the ranges, and the plan's fields from `passing_ops` on.
 FORMAT_VERSION = 3
 PREFIX = "_qat."
 _SITES_SINCE_VERSION_3 = ("einsum", "tensordot", "baddbmm")
@@ -35,14 +35,17 @@ def phases_tensor(simulation: Simulation) -> Tensor:
 
 
 def save(simulation: Simulation) -> dict[str, Tensor]:
-    """The state as tensors, with the plan as JSON bytes, so that any tool that stores or averages state dicts works."""
+    """The state as tensors, with the plan as JSON bytes, so that any tool that stores or averages state dicts works.
+
+    Each key is also an attribute of the simulation, since torch's distributed checkpoints look it up there.
+    """
     simulation.range_updates.settle()
     return {
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
         "ranges": simulation.ranges.state.detach(),
         "adjustments": simulation.adjustments.state.detach(),
         "phases": phases_tensor(simulation),
-        "trained": simulation.original.flags(),
+        "original": simulation.original.flags(),
     }
 
 
@@ -83,9 +86,9 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
             "with, or load it with qat.restore, which takes them from the checkpoint."
         )
-    if "trained" not in stored:
+    if "original" not in stored:
         # Before version 3. Whether these weights were trained quantized is not known, and they usually were.
-        stored = {**stored, "trained": torch.tensor([1, 0]), "ranges": nn.functional.pad(stored["ranges"], (0, 1))}
+        stored = {**stored, "original": torch.tensor([1, 0]), "ranges": nn.functional.pad(stored["ranges"], (0, 1))}
     states = {"ranges": simulation.ranges.state, "adjustments": simulation.adjustments.state}
     if len(stored["phases"]) != len(simulation.phases) or any(stored[k].shape != v.shape for k, v in states.items()):
         raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
@@ -94,7 +97,7 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
             tensor.copy_(stored[key])
     simulation.adjustments.read()
     simulation.ranges.discard()
-    simulation.original.load(stored["trained"])
+    simulation.original.load(stored["original"])
     phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())
     simulation.load_phases(dict(zip(simulation.phases, phases, strict=True)))
 

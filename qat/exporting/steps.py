@@ -126,7 +126,8 @@ class _Comparing(Taps):
         own_scale = scale * factors.over(x) if factors else scale
         exact = x.detach().clamp(*grid[FLOOR:USEFUL_LOW]).div_(own_scale).clamp_(lowest, highest)
         levels, slack = got.div_(scale), _NEAR_TIE + _PER_LEVEL * planned.spec.steps
-        integers = levels.round()
+        # OpenVINO only clamps a value of more than 8 bits, which is finer still.
+        integers = levels.clone() if planned.spec.wide else levels.round()
         off = (exact.sub_(levels).abs_() > 0.5 + slack) | ~(levels.sub_(integers).abs_() <= slack)
         self.steps.add(planned.name, _share(off))
         return _with_gradient_of(inner.activation(quantizer, x) if x.requires_grad else x, integers.mul_(own_scale))

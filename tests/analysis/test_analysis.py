@@ -143,3 +143,17 @@ def test_the_page_stands_alone_puts_the_verdict_first_and_keeps_names_as_text():
     ]
     places = [text.index(part) for part in (*order, "Size and latency")]
     assert places == sorted(places)
+
+
+def test_the_page_says_of_each_layer_what_the_runtime_really_does():
+    module = Lit()
+    layers = (nn.Conv2d(3, 8, 1), nn.ConvTranspose2d(8, 8, 2, 2), nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1))
+    module.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4))
+    export = qat.Int8Export(runtimes="onnxruntime")
+    trainer(qat.QuantizationAwareTraining(), export, max_epochs=1).fit(module, loader(), loader())
+    text = " ".join(" ".join(Page(Path("export/report.html").read_text("utf-8")).text).split())
+    assert export.report.ops["float"] == {"ConvTranspose": 1}
+    assert "net.1:conv_transpose2d float kernel" in text
+    assert "net.2:conv2d int8" in text
+    # Per pixel of the input: 24 in the first layer, 256 in each of the next two, and half a one in the head.
+    assert export.report.float_share["arithmetic"] == pytest.approx(256 / 536.5, abs=1e-4)

@@ -101,7 +101,7 @@ CHANGES = dict(
         *("schedule.freeze_oscillations=true", "logger.wandb=offline", "logger.project=p", "logger.entity=e"),
         *("logger.name=n", "logger.tags=[t]", "export.enabled=false", "export.format=pt2", "export.runtimes=openvino"),
         *("export.tolerance=0.3", "export.metric_tolerance=0.3", "export.max_drop=0.3", "export.max_samples=50"),
-        *("export.monitor=val/loss", "export.mode=min"),
+        *("export.monitor=val/loss", "export.mode=min", "export.step_tolerance=0.3", "export.max_error=0.3"),
     ]
 )
 #: The command lines that each change is added to.
@@ -162,7 +162,17 @@ def stopped_before_the_work(monkeypatch):
     def in_scoring(opened, path):
         limits = opened.config.export
         raise Reached(
-            described([opened.built.module, opened.data, path, limits.runtimes, limits.tolerance, limits.max_samples])
+            described(
+                [
+                    opened.built.module,
+                    opened.data,
+                    path,
+                    limits.runtimes,
+                    limits.tolerance,
+                    limits.max_samples,
+                    limits.step_tolerance,
+                ]
+            )
         )
 
     def in_analysis(opened):
@@ -232,7 +242,7 @@ def test_each_key_of_the_schema_changes_the_work_or_is_refused(start, runs, stop
         ("schedule.quantize_at=1 schedule.float_share=0.2", "float_share has no effect"),
         ("model=custom model._target_=nets.Lit optimizer.lr=1", "Lit configures its own optimizer"),
         ("model=custom model._target_=nets.Lit task.label_smoothing=0.1", "task.label_smoothing has no effect"),
-        ("model=custom model._target_=nets.Lit export.max_drop=0.1", "no metric is monitored"),
+        ("model=custom model._target_=nets.Lit export.mode=min", "no metric is monitored"),
         ("hydra.run.dir=x", "hydra.run.dir has no effect"),
         ("hydra/launcher=submitit_local", "Add --multirun"),
         ("optimizer.lr=0.1,0.2", "Add --multirun"),

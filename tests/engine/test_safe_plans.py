@@ -9,6 +9,7 @@ import torchvision
 import transformers
 from nets import Wired, calibrated, exported, images, int8_share, relative_error, sites, step
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import qat
@@ -337,3 +338,18 @@ def test_a_constant_scale_and_shift_folds_and_follows_its_tensors(name):
     restored.strength = 2.0
     exported(restored, images())
     assert torch.equal(restored(images()), model.eval()(images()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, torchvision.ops.FrozenBatchNorm2d])
+def test_a_checkpointed_block_may_start_with_a_folded_norm(kind, reentrant):
+    def gradients(run):
+        torch.manual_seed(0)
+        block = nn.Sequential(trained_norm(kind(4)), nn.ReLU(), nn.Conv2d(4, 4, 1))
+        model = Wired(lambda m, x: run(m.block, m.conv(x)), conv=nn.Conv2d(3, 4, 1), block=block)
+        qat.set_phase(calibrated(model, images()).train(), freeze_bn=True)(images()).square().mean().backward()
+        assert sites(model)["conv:conv2d"].layer.fold is not None
+        return [parameter.grad for parameter in model.parameters()]
+
+    recomputed = gradients(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
+    torch.testing.assert_close(recomputed, gradients(lambda block, x: block(x)))

@@ -78,9 +78,10 @@ def test_a_branch_on_a_size_is_enforced_by_load_and_by_the_file(name, file, runt
 def test_bare_openvino_refuses_such_a_size_too():
     shipped(around(window), torch.randn(4, 16, 8))
     run = qat.load("model.onnx", "openvino")
-    assert run.run([torch.randn(2, 512, 8)])[0].shape == (2, 512, 4)
-    with pytest.raises(RuntimeError, match=r"(?i)shape"):
-        run.run([torch.randn(2, 513, 8)])
+    for holding, other in ((512, 513), (5, 600), (512, 513)):
+        assert run.run([torch.randn(2, holding, 8)])[0].shape == (2, holding, 4)
+        with pytest.raises(RuntimeError, match=r"(?i)shape"):
+            run.run([torch.randn(2, other, 8)])
 
 
 def test_the_report_says_where_a_condition_and_a_fixed_axis_come_from():

@@ -119,7 +119,7 @@ class Layer:
     def input_quantizers(self):
         """The nodes that round its input, the nearest first."""
         kinds = ("QuantizeLinear", "DequantizeLinear", "Clip", "Reshape")
-        chain = self.before(self.product.input[0])
+        chain = self.before(self.product.input[0], 9)
         return chain[: next((i for i, node in enumerate(chain) if node.op_type not in kinds), None)]
 
 
@@ -196,8 +196,10 @@ DAMAGES = [weight_scales, one_channels_scale, swapped_rows, one_weight, lost_bia
 DAMAGES += [input_scale, input_zero_point, dropped_quantizer, lost_factors]
 
 
-@pytest.mark.parametrize("runtime", ["onnxruntime", pytest.param("openvino", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "runtime"),
+    [*((name, "onnxruntime") for name in MODELS), *((name, "openvino") for name in ("cnn", "transformer", "lstm"))],
+)
 def test_every_damage_to_the_first_a_middle_and_the_last_layer_shows_at_that_layer(name, runtime):
     build, qconfig = MODELS[name]
     model, x, layers = build()

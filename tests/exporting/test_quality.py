@@ -162,12 +162,12 @@ def test_a_model_that_returns_only_nan_fails(scheme):
         export(calibrated(model, X, mapping=scheme), max_error=None)
 
 
-def failures(scores, samples=1000, **limits):
+def failures(scores, samples=1000, trained=False, **limits):
     limits, (name,) = Limits.named(limits), scores
     metrics = {
         variant: {name: value} for variant, value in zip(("float", "simulated", "int8"), scores[name], strict=True)
     }
-    return " ".join(limits.on_metrics(metrics, limits.judged([name], {}), samples))
+    return " ".join(limits.on_metrics(metrics, limits.judged([name], {}), samples, trained))
 
 
 @pytest.mark.parametrize(
@@ -175,6 +175,9 @@ def failures(scores, samples=1000, **limits):
     [
         ({"val_loss": (0.5, 0.9, 0.9)}, {"monitor": "val_loss"}, "max_drop"),
         ({"val_loss": (0.9, 0.5, 0.5)}, {"monitor": "val_loss"}, None),
+        ({"val_loss": (0.5, 0.9, 0.9)}, {"trained": True}, None),
+        ({"val_loss": (0.5, 0.9, 0.9)}, {"trained": True, "max_drop": 0.05}, "max_drop"),
+        ({"accuracy": (0.9, 0.5, 0.5)}, {"trained": True}, "max_drop"),
         ({"mse": (1e-6, 0.04, 0.04)}, {}, "max_drop"),
         ({"mse": (1e-6, 1.02e-6, 1.03e-6)}, {}, None),
         ({"accuracy": (1.0, 0.0, 0.0)}, {"samples": 2}, "max_drop"),

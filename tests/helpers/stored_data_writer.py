@@ -1,9 +1,10 @@
-"""Writes the files of tests/stored/version_N into the current folder. Run it with that version's release.
+"""Writes the files of tests/stored/version_N into the current folder. Run it with that version's release, and N.
 
 The tests import its models and images. The files were written once, and are never written again.
 """
 
 import shutil
+import sys
 from pathlib import Path
 
 import lightning as L
@@ -103,5 +104,27 @@ def write_all():
         path.unlink()
 
 
+class Mixer(nn.Module):
+    """Version 2 left its einsum, its filter's output and its scale and shift as later plans do not."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv1d(3, 4, 1), nn.Linear(4, 2)
+        self.mix, self.gain = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(4, 1))
+        self.register_buffer("blur", torch.ones(4, 1, 2) / 2)
+
+    def forward(self, x):
+        x = nn.functional.conv1d((self.conv(x) * self.gain).relu(), self.blur, groups=4)
+        return self.head(torch.einsum("bct,cd->btd", x, self.mix))
+
+
+def write_version_2():
+    """Only checkpoints changed in it."""
+    torch.manual_seed(0)
+    x = torch.randn(16, 3, 5)
+    mixer = qat.calibrate(qat.prepare(Mixer(), qat.QConfig.static(weight_bits=4), x), [x]).eval()
+    torch.save({"state": mixer.state_dict(), "x": x, "y": mixer(x).detach()}, "mixer.pt")
+
+
 if __name__ == "__main__":
-    write_all()
+    {"1": write_all, "2": write_version_2}[sys.argv[1]]()

@@ -87,7 +87,8 @@ def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weigh
         raise ConfigError("qconfig.only is for a LightningModule. Use qconfig.modules.NAME=float to leave parts out.")
     else:
         built = Experiment(targets.build("task", config.task, model=model, optimizer=optimizer), ["model"], model)
-    effects.require_a_metric(job, monitored(config, built)[0])
+    if monitored(config, built)[0] is None:
+        job.refuse(("export.mode",), "no metric is monitored. Add export.monitor=NAME.")
     return built
 
 
@@ -133,7 +134,7 @@ def export_limits(job: Job, config: Config, experiment: Experiment, has_validati
     monitor, mode = monitored(config, experiment)
     names = {"step_tolerance", "tolerance", "metric_tolerance", "max_drop", "max_error", "runtimes"}
     values = config.export.model_dump(include=names)
-    if monitor is not None or config.export.mode is not None:
+    if monitor is not None:
         values.update(monitor=monitor, higher_is_better=mode == "max")
 
     def applies(name: str, value: Any) -> bool:

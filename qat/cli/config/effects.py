@@ -23,7 +23,6 @@ TAKEN = {
 }
 #: The commands that train nothing accept these overrides, because they already behave that way.
 _TRUE_WITHOUT_TRAINING = ("logger=csv", "logger.wandb=disabled", "trainer=cpu", "trainer.accelerator=cpu")
-_METRIC_LIMITS = ("export.max_drop", "export.metric_tolerance", "export.mode")
 _WEIGHT_SETTINGS = {"scheme", *inspect.signature(QConfig.dynamic).parameters}
 
 
@@ -76,14 +75,13 @@ def _require_effect_without_training(job: Job, config: Config) -> None:
         job.refuse(("export.format",), "the suffix of output= picks the format. Leave it out.")
     if config.file is not None:
         reason = "file= is scored as it is, with no limits. Leave it out."
-        job.refuse(("export",), reason, but=("export.runtimes", "export.max_samples", "export.tolerance"))
+        job.refuse(
+            ("export",),
+            reason,
+            but=("export.runtimes", "export.max_samples", "export.tolerance", "export.step_tolerance"),
+        )
         if len(config.export.runtimes or ()) > 1:
             job.refuse(("export.runtimes",), "file= is scored in one runtime. Name one.")
-
-
-def require_a_metric(job: Job, monitor: str | None) -> None:
-    if monitor is None:
-        job.refuse(_METRIC_LIMITS, "no metric is monitored. Add export.monitor=NAME.")
 
 
 def _used_by(scheme: str) -> set[str]:

@@ -33,6 +33,8 @@ class ForwardPass(Walker):
         self.handler = handler
         #: The site ids of the batch norms that were folded into their layer, and that the pass has yet to skip.
         self.folded: set[int] = set()
+        #: Those of them whose input a checkpointed function may have saved, so that it must not be overwritten.
+        self.checkpointed: frozenset[int] = frozenset()
         #: The results of layers that have constant scales and shifts folded in, which the pass has yet to skip.
         self.carried: list[Tensor] = []
         #: In a call of a part of the model: the quantizers that have run. The others lie outside, or are yet to come.
@@ -165,10 +167,15 @@ class ForwardPass(Walker):
         carried = next((x for x in self.carried if any(x is operand for operand in operands)), None)
         if carried is None or site is None:
             return arguments.call(function)
-        if site.id in self.folded:
-            self.folded.remove(site.id)
-            self.carried = [x for x in self.carried if x is not carried]
-        return carried
+        if site.id not in self.folded:
+            return carried
+        self.carried = [x for x in self.carried if x is not carried]
+        return self._skipped(site, carried)
+
+    def _skipped(self, site: Site, x: Tensor) -> Tensor:
+        """The result of the last op of a fold, whose input `x` is that result already."""
+        self.folded.remove(site.id)
+        return x.clone() if site.id in self.checkpointed else x
 
     def _may_fold(self, fold: Fold) -> bool:
         """Whether this call can fold the batch norm into the layer, which needs it to use its running statistics."""
@@ -187,8 +194,7 @@ class ForwardPass(Walker):
     def _batch_norm(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Tensor:
         assert self.frame is not None
         if site is not None and site.id in self.folded:
-            self.folded.remove(site.id)
-            return arguments.get("input")
+            return self._skipped(site, arguments.get("input"))
         module = self.frame.scope.module
         if self.phases[self.frame.scope.name].freeze_bn and arguments.get("running_mean") is not None:
             arguments.set("training", False)

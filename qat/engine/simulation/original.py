@@ -85,6 +85,10 @@ class Original:
         kept = self.weights or {}
         return any(name in kept and not torch.equal(x, kept[name].to(x.dtype)) for name, x in root.named_parameters())
 
+    def has_moved(self, root: nn.Module) -> bool:
+        """Whether the weights were trained quantized, by an optimizer or by other means."""
+        return self.was_trained or self.differs_from(root)
+
     def is_baseline_for(self, root: nn.Module) -> bool:
         """Whether the original weights differ from those of `root`, and were trained ones."""
         if not self.differs_from(root):

@@ -115,12 +115,14 @@ class Guards(TorchFunctionMode):
         return answer
 
     def _matters(self) -> bool:
-        if self.op is None:
-            return True
-        callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), 12)
-        return any(word in self.op for word in _SHAPING) and not any(
-            frame.f_globals.get("__name__", "").startswith(_ON_LAYOUT) for frame, _ in callers
-        )
+        if self.op is not None and not any(word in self.op for word in _SHAPING):
+            return False
+        stack = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        callers = [name for name in itertools.islice(stack, 14) if name != __name__]
+        if self.op is not None:
+            return not any(name.startswith(_ON_LAYOUT) for name in callers)
+        # A marker asks for the sizes that its layer takes, and a runtime refuses others by itself.
+        return not next((name for name in callers if not name.startswith("torch")), "").startswith("qat.exporting")
 
     def remaining(self) -> list[Guard]:
         """The guards that are still about free sizes, now that some sizes have been fixed or found equal."""

@@ -33,7 +33,7 @@ def _sources(file: OpenFile, example: Example, validated: Example | None) -> dic
 def judge(file: OpenFile, example: Example, validated: Example | None, limits: Limits, has_metric: bool) -> Quality:
     """`validated` is a call that the evaluation made, if it made any."""
     original, root = file.simulation.original, file.simulation.root
-    should_match = original.was_distilled or not (original.was_trained or original.differs_from(root))
+    should_match = original.was_distilled or not original.has_moved(root)
     is_given = "max_error" in limits.given
     against_original = (should_match or is_given) and original.is_baseline_for(root)
     sources = _sources(file, example, validated) or ({"the example": [example]} if is_given else {})

@@ -57,8 +57,7 @@ def of_original(evaluate: Evaluate, replica: nn.Module) -> Scores:
 def with_original(scores: Scores, replica: nn.Module) -> Scores:
     """Trained weights that training under quantization has not changed are their own original."""
     original, root = simulation_of(replica).original, simulation_of(replica).root
-    is_unchanged = not (original.was_trained or original.differs_from(root))
-    if "original" not in scores and is_unchanged and original.has_trained_weights(root):
+    if "original" not in scores and not original.has_moved(root) and original.has_trained_weights(root):
         return {"original": scores["float"], **scores}
     return scores
 

@@ -114,9 +114,11 @@ class Verification:
 
     def _metric_failures(self, scores: dict[str, float], samples: int) -> list[str]:
         judged, validation = self._judged(scores), (self.task and self.task.validation) or {}
-        failures = self.limits.on_metrics({**self._scores, "int8": scores}, judged, samples)
+        simulation = self.serving.shipped.simulation
+        trained = simulation.original.has_moved(simulation.root)
+        failures = self.limits.on_metrics({**self._scores, "int8": scores}, judged, samples, trained)
         if "metrics" in validation and not failures:
-            on_all = self.limits.on_metrics(validation["metrics"], judged, validation["samples"])
+            on_all = self.limits.on_metrics(validation["metrics"], judged, validation["samples"], trained)
             failures += [f"on all the validation samples, {failure}" for failure in on_all]
         return failures
 

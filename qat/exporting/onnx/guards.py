@@ -26,7 +26,7 @@ def _functions(build: Builder) -> dict[str, Callable[..., Any]]:
 
 
 def enforce(graph: ir.Graph, captured: Captured) -> None:
-    """ONNX has no assertion. So two zeros are added to two more, or to three, and their sum is added to an input."""
+    """ONNX has no assertion. So the range [0], or else [0, 1], is reshaped to one value, and added to an input."""
     exact = [guard.condition for guard in captured.enforced if conditions.is_on_integers(guard.condition)]
     carrier = next((x for x in graph.inputs if x.dtype != ir.DataType.BOOL and x.uses()), None)
     if not exact or carrier is None:
@@ -36,12 +36,13 @@ def enforce(graph: ir.Graph, captured: Captured) -> None:
         name: build("Shape", graph.inputs[index], start=axis, end=axis + 1)
         for (index, axis), name in captured.free.items()
     }
-    zero = build.indices([0])
+    zero, one = build.indices([0]), build.indices([1])
     for condition in exact:
         holds = conditions.evaluate(condition, sizes, _functions(build), lambda number: build.indices([number]))
-        # OpenVINO would optimize an Expand or a Reshape away.
-        more = build("Tile", zero, build("Where", holds, build.indices([2]), build.indices([3])))
-        zero = build("ReduceSum", checked := build("Add", more, build.indices([0, 0])))
+        # OpenVINO optimizes a constant's Expand or Reshape away, and gets a Tile with changing repeats wrong.
+        count = build("Squeeze", build("Where", holds, one, build.indices([2])), build.indices([0]))
+        checked = build("Reshape", build("Range", build.indices(0), count, build.indices(1)), one)
+        zero = build("Add", zero, checked)
         node = checked.producer()
         assert node is not None
         node.name = f"This file holds only where {conditions.text(condition)}"  # The runtime's error quotes the name.

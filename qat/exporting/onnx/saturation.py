@@ -25,8 +25,9 @@ def is_wrong_in(run: Callable[[bytes, numpy.ndarray], numpy.ndarray]) -> bool:
             helper.make_node("Gemm", ["rounded", "weight"], ["y"], transB=1),
         ],
         "probe",
-        *([helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name in "xy"),
-        initializer=[numpy_helper.from_array(numpy.asarray(value), name) for name, value in constants.items()],
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, shape)],
+        [numpy_helper.from_array(numpy.asarray(value), name) for name, value in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
     sums = run(model.SerializeToString(), numpy.full(shape, 255, numpy.float32))
