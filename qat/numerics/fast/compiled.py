@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qat.support.errors import first_line
+from qat.support.quiet import quietly
 
 #: In training, the first tensor of this many elements starts the compiler.
 WORTH_COMPILING = 1 << 19
@@ -40,7 +41,8 @@ class _Build:
             mode = FakeTensorMode(shape_env=self.sizes)
             self.fakes = [mode.from_tensor(blank, static_shapes=False) for blank in self._blanks(arguments)]
             graph = make_fx(on_tensors, tracing_mode="symbolic")(*self.fakes)
-            self.run: Any = torch._inductor.compile(graph, self.fakes, {**options, **_exact_division()})  # type: ignore[arg-type]
+            with quietly():  # torch 2.11 logs a traceback about its cache key, and carries on.
+                self.run: Any = torch._inductor.compile(graph, self.fakes, {**options, **_exact_division()})  # type: ignore[arg-type]
 
     @staticmethod
     def _kinds(arguments: Sequence[Any]) -> list[Any]:
