@@ -57,7 +57,8 @@ def _reversal(rows: Sequence[int], device: torch.device) -> Tensor:
     starts = torch.tensor([0, *itertools.accumulate(rows)])
     active = torch.arange(rows[0]) < torch.tensor(rows)[:, None]
     time_step, sequence = active.nonzero(as_tuple=True)
-    return (starts[active.sum(0)[sequence] - 1 - time_step] + sequence).to(device)
+    order = starts[active.sum(0)[sequence] - 1 - time_step] + sequence
+    return order.to(device, non_blocking=True)  # A plain copy would wait for all that the GPU has queued.
 
 
 def _sweep(cell: Cell, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
