@@ -33,11 +33,13 @@ CONTENDERS = {"float": lambda model, x: model, "qat": ours, "qat, BN frozen": la
 def _better_step(contender: str, model: nn.Module, x: Tensor, options: argparse.Namespace) -> Callable[[], None] | None:
     """None if a peer cannot train this model."""
     steps = {}
-    for layout in (torch.contiguous_format, torch.channels_last)[: 1 + any(map(_is_batch_norm, model.modules()))]:
+    layouts = [torch.contiguous_format, torch.channels_last][: 1 + any(map(_is_batch_norm, model.modules()))]
+    for layout in layouts[-1:] if options.channels_last else layouts:
         laid_out = x.contiguous(memory_format=layout)
         with contextlib.suppress(*[Exception] * (contender in PEERS)), contextlib.redirect_stdout(io.StringIO()):
             prepared = CONTENDERS[contender](copy.deepcopy(model).to(memory_format=layout), laid_out)
-            step = training_step(torch.compile(prepared) if options.compile else prepared, laid_out, options.bf16)
+            prepared = torch.compile(prepared, dynamic=False) if options.compile else prepared
+            step = training_step(prepared, laid_out, options.bf16)
             step()
             steps[layout] = step
     seconds = interleaved_seconds(steps, rounds=2, warmup=0) if len(steps) > 1 else dict.fromkeys(steps, 0.0)
@@ -58,6 +60,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bf16", action="store_true")
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--channels-last", action="store_true", help="try no other memory format for a CNN")
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -69,6 +72,7 @@ def main() -> None:
     print(f"| model | {' | '.join(columns)} | lead over the fastest peer |\n|{' --- |' * (len(columns) + 2)}")
     costs, leads = [], []
     for name in options.models:
+        torch.compiler.reset()  # Past its limit of recompilations, Dynamo would run the later models uncompiled.
         model, x = (each.to(options.device) for each in build(name, options.batch, options.size, options.tokens))
         wanted = [contender for contender in columns if name in CNNS or "BN" not in contender]
         steps = {contender: step for contender in wanted if (step := _better_step(contender, model, x, options))}
