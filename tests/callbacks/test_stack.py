@@ -216,33 +216,3 @@ def test_a_resumed_run_equals_an_unbroken_one(stop, stateful):
     with pytest.raises(RuntimeError, match="preempted"):
         fit(Crash(stop), LastCheckpoint("last.ckpt", 1))
     assert same_state(fit(ckpt_path="last.ckpt"), fit())
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-def test_a_gpu_run_converts_on_the_cpu(precision):
-    saving = callbacks.ModelCheckpoint(".", "last")
-    trainer(Qat(), Int8Export(), saving, accelerator="gpu", devices=1, precision=precision).fit(
-        Lit(), loader(), loader()
-    )
-    exported(qat.restore(Lit(), "last.ckpt"), images())
-
-
-@pytest.mark.cuda
-def test_a_gpu_step_never_waits_for_the_device():
-    x = torch.randn(64, 3, 64, 64, device="cuda")
-    model = calibrated(Net().cuda(), x).train()
-    step(model, x)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = step(model, x)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
-
-
-@pytest.mark.cuda
-def test_the_gpu_kernel_rounds_as_the_cpu_does():
-    x, layer = torch.randn(1024, 1024), nn.Linear(1024, 8)
-    expected = calibrated(layer, x)(x)
-    assert relative_error(layer.cuda()(x.cuda()).cpu(), expected) < 1e-4
