@@ -78,8 +78,8 @@ class Limits:
     ) -> list[str]:
         """A sentence for each missed limit. `metrics` is by variant. Without `int8`, this judges `simulated`.
 
-        Weights that were `trained` quantized are no baseline in float: they may do better or worse there by chance. Still,
-        a score far below theirs shows damage, as on a new head that has no earlier score.
+        Weights that were `trained` quantized are no baseline in float: they may do better or worse there by chance.
+        Still, a score far below theirs shows damage, as on a new head that has no earlier score.
         """
         variant = "int8" if "int8" in metrics else "simulated"
         found: list[str] = []

@@ -32,7 +32,7 @@ def test_the_callbacks_prepare_calibrate_train_save_resume_and_export_on_a_devic
     assert run["validated_on"] == {"standin"}
     assert relative_error(qat.load("export/model.onnx")(images()), run["simulated"]) < 0.01
     for report in (run["report"], few_bits):
-        scores = {variant: metrics["val_loss"] for variant, metrics in report["metrics"].items()}
+        scores = {variant: metrics["val_loss"] for variant, metrics in report["metrics"].items() if metrics}
         assert abs(scores["int8"] - scores["simulated"]) < 1e-3
         assert scores["float"] != scores["simulated"]
 

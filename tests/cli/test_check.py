@@ -14,7 +14,7 @@ SMALL = ["model.width=8", "logger=csv", "export.runtimes=[onnxruntime]"]
 
 
 def test_a_ruined_run_fails_against_its_start_and_the_command_that_it_names_accepts_it(capsys):
-    main(["train", *SMALL, "qconfig=float", "trainer.max_epochs=4", "run_dir=float"])
+    main(["train", *SMALL[:2], "qconfig=float", "trainer.max_epochs=4", "run_dir=float"])
     ruinous = ["optimizer.lr=3", "trainer.max_epochs=1", "trainer.limit_train_batches=4"]
     message = error_of("train", *SMALL, *ruinous, "init_from=float/checkpoints/best.ckpt", "run_dir=ruined")
     assert re.search(r"val/accuracy is 0\.\d+ in int8 and 0\.[89]\d* before quantization", message)

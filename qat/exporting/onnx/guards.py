@@ -39,7 +39,7 @@ def enforce(graph: ir.Graph, captured: Captured) -> None:
     zero, one = build.indices([0]), build.indices([1])
     for condition in exact:
         holds = conditions.evaluate(condition, sizes, _functions(build), lambda number: build.indices([number]))
-        # OpenVINO optimizes a constant's Expand or Reshape away, and gets a Tile with changing repeats wrong.
+        # OpenVINO would optimize a constant's Expand or Reshape away.
         count = build("Squeeze", build("Where", holds, one, build.indices([2])), build.indices([0]))
         checked = build("Reshape", build("Range", build.indices(0), count, build.indices(1)), one)
         zero = build("Add", zero, checked)

@@ -61,11 +61,10 @@ class OpenVinoModel(LoadedModel):
 
     def __init__(self, path: Path) -> None:
         core, self.version = _openvino()
+        self.threads = torch.get_num_threads()
         try:
             model = core.read_model(_without_fused_lstm(path))
-            self.compiled = core.compile_model(
-                model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-            )
+            self.compiled = core.compile_model(model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": self.threads})
         except Exception as error:
             raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
         place = ["framework", METADATA_KEY]
@@ -80,7 +79,14 @@ class OpenVinoModel(LoadedModel):
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if not hasattr(self.per_thread, "request"):
             self.per_thread.request = self.compiled.create_infer_request()
-        outputs = self.per_thread.request.infer([x.numpy() for x in tensors], share_inputs=True)
+        request, arrays = self.per_thread.request, [x.numpy() for x in tensors]
+        if self.threads > 1:
+            outputs = request.infer(arrays, share_inputs=True)
+        else:
+            # On one thread, `infer` swallows an error and returns the outputs of the call before.
+            request.start_async(arrays, share_inputs=True)
+            request.wait()
+            outputs = request.results
         return [torch.from_numpy(output) for output in outputs.to_tuple()]
 
     def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
