@@ -1,12 +1,10 @@
 """Takes each model of the zoo through prepare, training and export, and prints the coverage table."""
 
 import argparse
-import math
 import warnings
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import onnx
 import torch
 from timing import machine
 from zoo import MODELS
@@ -16,15 +14,9 @@ from qat.support.examples import as_example
 from qat.support.pytree import tensors_in
 
 
-def int8_share(path: Path) -> float:
-    """Of all the numbers that the file stores, biases, norms and scales included."""
-    sizes = [(t.data_type in (t.INT8, t.UINT8), math.prod(t.dims)) for t in onnx.load(path).graph.initializer]
-    return sum(size for small, size in sizes if small) / sum(size for _, size in sizes)
-
-
-def cover(name: str, path: Path) -> list[str]:
+def cover(name: str, path: Path, seed: int) -> list[str]:
     build, inputs = MODELS[name]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = build().train()
     torch.optim.swa_utils.update_bn([inputs(8, False)], model)  # Real BN statistics, as a pretrained model has.
     qat.prepare(model, example_inputs=inputs(1, False))
@@ -43,21 +35,26 @@ def cover(name: str, path: Path) -> list[str]:
     error, noise = (float((other - simulated).norm() / simulated.norm()) for other in (got, plain))
     free = sum(isinstance(size, str) for size in next(iter(report.inputs.values())))
     speedup = report.latency_ms["float"] / report.latency_ms["int8"]
-    return [f"{int8_share(path):.0%}", f"{error:.1%}", f"{noise:.1%}", str(free), f"{speedup:.1f}x"]
+    shares = [f"{1 - report.float_share[part]:.0%}" for part in ("weights", "arithmetic")]
+    passing = " and ".join(runtime for runtime, checked in report.runtimes.items() if checked["passed"])
+    steps = f"{report.steps['checked']} in {passing}"
+    return [*shares, steps, f"{error:.1%}", f"{noise:.1%}", str(free), f"{speedup:.1f}x"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("--seed", type=int, default=0)
     warnings.simplefilter("ignore")
-    names = parser.parse_args().models
+    options = parser.parse_args()
     print(f"{machine()}\n")
-    print("| model | weights in int8 | file vs simulation | simulation vs float | free axes | speed vs float |")
-    print("|" + " --- |" * 6)
-    for name in names:
+    columns = ("weights in int8", "arithmetic in int8", "steps that agree", "file vs simulation", "simulation vs float")
+    print(f"| model | {' | '.join(columns)} | free axes | speed vs float |")
+    print("|" + " --- |" * 8)
+    for name in options.models:
         with TemporaryDirectory() as folder:
             try:
-                cells = cover(name, Path(folder, "model.onnx"))
+                cells = cover(name, Path(folder, "model.onnx"), options.seed)
             except qat.QatError as error:
                 cells = [f"fails: {error}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -12,6 +12,7 @@ from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.formats import format_of, open_in, open_tapped_in
 from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.interface.loaded_model import Tapped
+from qat.exporting.remembering import Remembering, RoundedWeights
 from qat.exporting.steps import Steps, compare_steps
 from qat.support.errors import ExportError
 from qat.support.examples import Example
@@ -30,6 +31,7 @@ class OpenFile:
         self.runtime_name = self.format.reference
         self.runtime = open_in(self.runtime_name, path)
         self.tapped: Tapped | None = None
+        self.weights = RoundedWeights(simulation)
 
     def switch_to(self, runtime: str) -> None:
         if runtime != self.runtime_name:
@@ -51,17 +53,23 @@ class OpenFile:
             return False
         return True
 
+    def simulated(self, example: Example) -> Any:
+        """The simulation's result, `as_in_file`."""
+        with self.simulation.handled_by(lambda: Remembering(self.simulation, self.weights)):
+            return self.as_exported(example)(like_a_file(self.network))
+
+    def unquantized(self, example: Example) -> Any:
+        with self.simulation.switched(fake_quant=False):
+            return self.as_exported(example)(like_a_file(self.network))
+
     def compare(self, agreement: Agreement, example: Example, source: str = "") -> Any:
         """Adds the example to the agreement, and returns the runtime's result."""
-        unchanged, simulate = self.as_exported(example), like_a_file(self.network)
+        expected = self.simulated(example), self.unquantized(example)
         result = example(self.runtime)
-        simulated = fresh(unchanged)(simulate)
-        with self.simulation.switched(fake_quant=False):
-            unquantized = unchanged(simulate)
-        agreement.add(as_in_file(result), simulated, unquantized, source)
+        agreement.add(as_in_file(result), *expected, source)
         return result
 
     def compare_steps(self, steps: Steps, example: Example) -> Sequence[Tensor]:
         """Adds the example to `steps`, and returns the file's flat outputs."""
         self.tapped = self.tapped or open_tapped_in(self.runtime_name, self.path)
-        return compare_steps(steps, self.network, self.simulation, self.tapped, self.as_exported(example))
+        return compare_steps(steps, self.network, self.simulation, self.weights, self.tapped, self.as_exported(example))

@@ -31,6 +31,8 @@ class Findings:
     wrong: dict[Dimension, str] = field(default_factory=dict)
     #: The guards that the file must enforce besides the model's own branches.
     guards: list[Guard] = field(default_factory=list)
+    #: By step: the share of its values that is off at the example's own size.
+    steps: dict[str, float] = field(default_factory=dict)
 
 
 class Probing:
@@ -109,7 +111,7 @@ class Probing:
         if not self.groups:
             return found
         self.file.compare_steps(steps := Steps(), self.example)
-        self.wrong_anyway = set(steps.failing)
+        found.steps, self.wrong_anyway = steps.shares, set(steps.failing)
         found.guards = [guard for guard in self.captured.doubtful if self._is_needed(guard)]
         # torch takes every free size to be more than 1, so it records no guard for that.
         ones = ((group, group, 1) for group in self.groups.values())

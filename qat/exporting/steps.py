@@ -26,6 +26,7 @@ from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.capture.taps import Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
+from qat.exporting.remembering import Remembering, RoundedWeights
 from qat.numerics.grid import FLOOR, USEFUL_LOW, affine_grid
 from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
@@ -164,11 +165,11 @@ def _effect_of_ties(call: LayerCall) -> Tensor:
     return (call.run(on_tie * scale, bound, None) - call.run(0 * call.input, bound, None)).abs()
 
 
-class _Following(Quantizing):
+class _Following(Remembering):
     """Inside a quantized recurrent op, each time step starts from the hidden state that the file had."""
 
-    def __init__(self, simulation: Simulation, taps: _Comparing) -> None:
-        super().__init__(simulation)
+    def __init__(self, simulation: Simulation, weights: RoundedWeights, taps: _Comparing) -> None:
+        super().__init__(simulation, weights)
         self.taps = taps
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
@@ -216,7 +217,7 @@ class _Following(Quantizing):
 
 
 def compare_steps(
-    steps: Steps, network: nn.Module, simulation: Simulation, tapped: Tapped, example: Example
+    steps: Steps, network: nn.Module, simulation: Simulation, weights: RoundedWeights, tapped: Tapped, example: Example
 ) -> Sequence[Tensor]:
     """Adds one call to `steps`, and returns the file's outputs. `example` is `as_in_file`."""
     runtime, signature = tapped.runtime, tapped.runtime.signature
@@ -224,7 +225,7 @@ def compare_steps(
     outputs = results[: len(signature.outputs)]
     found = dict(zip(tapped.keys, results[len(outputs) :], strict=True))
     taps = _Comparing(simulation, {key: found.get(key) for key in runtime.steps}, steps)
-    with simulation.handled_by(lambda: Tapping(_Following(simulation, taps), taps)), taps.packing:
+    with simulation.handled_by(lambda: Tapping(_Following(simulation, weights, taps), taps)), taps.packing:
         expected = flat_call.call(network, fresh(example)).outputs(signature.written)
     for name, got, simulated in zip(signature.outputs, outputs, expected, strict=True):
         share = _share(_off(got, simulated, _AFTER_FLOAT_OPS)) if got.shape == simulated.shape else 1.0

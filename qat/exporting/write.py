@@ -1,6 +1,6 @@
 """Writes one module of a prepared model as an int8 file, with every dimension free (dynamic) that can be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ class Candidate:
     captured: Captured
     writer: Writer
     #: Why each dimension was fixed that the model's own code would leave free.
-    reasons: dict[Dimension, str]
+    reasons: dict[Dimension, str] = field(default_factory=dict)
+    steps_on_example: dict[str, float] = field(default_factory=dict)
 
     def fixed_axes(self) -> dict[str, dict[str, str]]:
         """By input and axis: why that size is fixed."""
@@ -95,11 +96,13 @@ def _write(
     def written() -> Candidate:
         writer.write(path)
         with writer.explaining():
-            return Candidate(OpenFile(network, simulation, path), captured, writer, {})
+            return Candidate(OpenFile(network, simulation, path), captured, writer)
 
     candidate = written()
     if inexpressible := captured.inexpressible:
         return candidate, {at: f"the model's code depends on it: {place}" for at, place in inexpressible.items()}
     found = Probing(candidate.file, captured).findings()
     captured.enforced += found.guards
-    return written() if found.guards and not found.wrong else candidate, found.wrong
+    candidate = written() if found.guards and not found.wrong else candidate
+    candidate.steps_on_example = found.steps
+    return candidate, found.wrong

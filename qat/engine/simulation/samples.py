@@ -9,7 +9,7 @@ from torch import Tensor
 from qat.support.examples import Example, batch_size
 from qat.support.pytree import closed, map_tensors, opened, tensors_in
 
-_ENOUGH_SAMPLES, _MOST_CALLS = 16, 8
+_ENOUGH_SAMPLES, _MOST_CALLS = 8, 8
 #: Those from training stay on its device, since a copy to the CPU would wait for it.
 _MOST_BYTES_ON_DEVICE, _MOST_BYTES = 1 << 25, 1 << 28
 

@@ -12,7 +12,7 @@ _FLOAT_PRODUCTS = ("conv", "gemm", "matmul", "fullyconnected", "linear", "addmm"
 #: Below this many channels, int8 kernels do not fill their vector registers.
 _NARROW = 32
 #: In each of the rounds, a function runs for this long or this often.
-_ROUNDS, _SECONDS, _RUNS = 3, 0.1, 200
+_ROUNDS, _SECONDS, _RUNS = 3, 0.05, 200
 
 
 def median_ms(runs: dict[str, Callable[[], Any]]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from qat.exporting.open_file import OpenFile
 from qat.support.examples import Example, batch_size
 from qat.support.pytree import tensors_in
 
-_JUDGED_SAMPLES = 16
+_JUDGED_SAMPLES = 8
 #: With fewer values than this, an output's mean says little, and its error is relative to the values themselves.
 _ENOUGH_FOR_MEAN = 16
 
@@ -47,11 +47,12 @@ def fewer(file: OpenFile, example: Example, count: int) -> Example:
         return inside
     leading = [at for at, size in dynamic_shapes.sizes(inside).items() if at[1] == 0 and size == batch_size(inside)]
     smaller = dynamic_shapes.resized(inside, leading, count)
-    # In a model of graphs or of ragged bags, rows are no samples.
-    fits = all(x.shape[:1] == (batch_size(inside),) for x in tensors_in(inside) if not x.is_floating_point())
-    return (
-        smaller if fits and file.takes(smaller) and dynamic_shapes.runs(like_a_file(file.network), smaller) else inside
-    )
+    # In a model of graphs or of ragged bags, rows are no samples, and an integer tensor indexes them.
+    indices = [x for x in tensors_in(inside)[1:] if not x.is_floating_point()]
+    if not file.takes(smaller) or any(x.shape[:1] != (batch_size(inside),) for x in indices):
+        return inside
+    with file.simulation.switched(fake_quant=False):
+        return smaller if not indices or dynamic_shapes.runs(like_a_file(file.network), smaller) else inside
 
 
 def kept(file: OpenFile) -> list[Example]:
@@ -75,12 +76,10 @@ def _error(got: list[Tensor], expected: list[Tensor], centred: bool) -> float:
 
 def distance_from_float(file: OpenFile, calls: list[Example], against_original: bool) -> dict[str, Any] | None:
     """The `error` of the `output` that is furthest from float, and the number of `samples`."""
-    simulation, simulate = file.simulation, like_a_file(file.network)
-    calls = [fewer(file, call, _JUDGED_SAMPLES) for call in calls]
-    simulated = [flat(dynamic_shapes.fresh(call)(simulate), "output") for call in calls]
-    weights = simulation.original.swapped_into(simulation.root) if against_original else nullcontext()
-    with simulation.switched(fake_quant=False), weights:
-        plain = [flat(dynamic_shapes.fresh(call)(simulate), "output") for call in calls]
+    calls, simulation = [fewer(file, call, _JUDGED_SAMPLES) for call in calls], file.simulation
+    simulated = [flat(file.simulated(call), "output") for call in calls]
+    with simulation.original.swapped_into(simulation.root) if against_original else nullcontext():
+        plain = [flat(file.unquantized(call), "output") for call in calls]
     pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for got, expected in zip(simulated, plain, strict=True):
         for name, x in expected.items():

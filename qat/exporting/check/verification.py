@@ -66,18 +66,26 @@ class Verification:
         calls = filter(None, (self.serving.first_call, *real_samples.kept(file)))
         return next((real_samples.fewer(file, call, count) for call in calls if file.takes(call)), None)
 
+    @functools.cached_property
+    def _expected(self) -> list[tuple[Example, Any, Any]]:
+        """The calls to compare end to end in every runtime, each with its simulated and its float result."""
+        file = self.serving.shipped
+        calls = filter(None, (as_in_file(self.example), None if self.serving.samples else self._real_call))
+        return [(call, file.simulated(call), file.unquantized(call)) for call in calls]
+
     def _compare(self, agreement: Agreement) -> Steps:
         """Compares the file with the simulation, step by step and end to end."""
         file, steps = self.serving.shipped, Steps(self.limits.step_tolerance)
         example = as_in_file(self.example)
         lively = dynamic_shapes.enlivened(real_samples.fewer(file, example, _TAPPED_SAMPLES))
-        # Another runtime may compile anew for each shape.
-        calls = [self._real_call, lively] if file.runtime_name == file.format.reference else [self._real_call or lively]
-        for call in filter(None, calls):
-            file.compare_steps(steps, call)
+        # One call is enough: the probes have tried the example, and a runtime may compile anew for each shape.
+        file.compare_steps(steps, self._real_call or lively)
         file.tapped = None
-        for call in filter(None, (example, None if self.serving.samples else self._real_call)):
-            file.compare(agreement, dynamic_shapes.fresh(call))
+        if file.runtime_name == file.format.reference and self.candidate is not None:
+            for name, share in self.candidate.steps_on_example.items():
+                steps.add(name, share)
+        for call, *expected in self._expected:
+            agreement.add(as_in_file(dynamic_shapes.fresh(call)(file.runtime)), *expected)
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x: torch.Tensor) -> torch.Tensor:
