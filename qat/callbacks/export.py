@@ -28,7 +28,7 @@ from qat.exporting.formats import format_of
 from qat.exporting.pipeline import Export, FailedCheck, rehearse
 from qat.exporting.report import Report
 from qat.support.distributed import ALONE, Ranks
-from qat.support.errors import ConfigError, ExportError, ReportNote, printable
+from qat.support.errors import ConfigError, ExportError, ReportNote, first_line, printable
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
 from qat.support.pytree import map_tensors
@@ -74,6 +74,7 @@ class Int8Export(Callback):
         self._provenance: Provenance | None = None
         self._validated: set[str] = set()
         self._original: Original = []
+        self._notes: list[str] = []
 
     def _training(self, trainer: Trainer) -> QuantizationAwareTraining | None:
         return next((c for c in trainer.callbacks if isinstance(c, QuantizationAwareTraining)), None)  # type: ignore[attr-defined]
@@ -123,6 +124,8 @@ class Int8Export(Callback):
         self._phases: Any = None
         if trainer.global_step == 0:
             self.history = History()
+        if not self._simulation.original.was_trained:
+            self._original, self._notes = [], []  # It may be that of an earlier fit.
         if (training := self._training(trainer)) is not None and trainer.enable_validation:
             training.before_quantizing = self._score_original
 
@@ -134,7 +137,12 @@ class Int8Export(Callback):
         with keeping_random_state(pl_module):
             on_cpu = trainer.strategy.root_device.type == "cpu"
             copy = self._replica(pl_module, self._shipped_checkpoint(trainer, pl_module, ""), on_cpu)
-            self._original = self._validation(trainer).score_original(copy, self.max_samples)
+            try:
+                self._original = self._validation(trainer).score_original(copy, self.max_samples)
+            except ExportError as error:  # Validation may rely on what a first training step leaves behind.
+                cause = first_line(error.__cause__ or error)
+                self._notes = [f"There is no score from before quantization, since validation failed then ({cause})."]
+                rank_zero_warn(printable(self._notes[0]), category=ReportNote)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if self._simulation.phases is not self._phases:
@@ -169,13 +177,12 @@ class Int8Export(Callback):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(bar := trainer.progress_bar_callback, RichProgressBar):
             bar.teardown(trainer, pl_module, "fit")  # Two live displays cannot share the terminal.
+        saved = (getattr(each, "best_model_path", "") for each in (selector_of(trainer), *trainer.checkpoint_callbacks))
+        kept = _ranks(trainer).share(next(filter(None, saved), ""))
         try:
             self._export(trainer, pl_module)
         except Exception as error:
-            saved = (
-                getattr(each, "best_model_path", "") for each in (selector_of(trainer), *trainer.checkpoint_callbacks)
-            )
-            if not (kept := _ranks(trainer).share(next(filter(None, saved), ""))):
+            if not kept:
                 trainer.save_checkpoint(kept := str(self.directory / "unexported.ckpt"), weights_only=False)
             if isinstance(error, FailedCheck):
                 remedy = f"The model is kept in {kept}. To accept it, open that with qat.restore, and call qat.export."
@@ -203,6 +210,7 @@ class Int8Export(Callback):
         entries["epoch"] = checkpoint["epoch"] if checkpoint and best else None
         entries.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
         notes = [calibration["note"]] if calibration and calibration["note"] else []
+        notes += self._notes
         report, explained = export_explained(job, self.path, Reporting(entries, notes, self.history, own_folder=True))
         ranks.on_first(lambda: self._announce(trainer, report, explained))
         if report.failures:

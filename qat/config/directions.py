@@ -26,4 +26,4 @@ def higher_is_better(name: str) -> bool | None:
     """None if the name does not say."""
     if is_loss(name) or _words(name) & _ERRORS:
         return False
-    return True if _words(name) & _SCORES else None
+    return True if any(word in _SCORES or word.endswith(("acc", "accuracy")) for word in _words(name)) else None

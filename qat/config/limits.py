@@ -106,6 +106,8 @@ class Limits:
     ) -> tuple[float, str] | None:
         """The relative drop and its sentence, if the variant's score is too much worse than the other's."""
         value, reference = scores[variant], scores[against]
+        if math.isnan(reference) and (self.monitor is None or not math.isnan(value)):
+            return None  # Such as the score of a class that the data lacks.
         loss = abs(value - reference) if higher is None else reference - value if higher else value - reference
         allowed = getattr(self, limit) * abs(reference)
         if limit not in self.given and higher and 0 <= reference <= 100:
@@ -114,11 +116,7 @@ class Limits:
         if limit not in self.given and against == "simulated":
             # A tie that rounds the other way changes later rounding, and so the score, as much as rounding itself does.
             allowed += abs(reference - scores["float"])
-        if (
-            loss <= allowed + 1e-9 * abs(reference)
-            or value == reference
-            or (math.isnan(reference) and not math.isnan(value))
-        ):
+        if loss <= allowed + 1e-9 * abs(reference) or value == reference:
             return None
         text = f"{name} is {value:.4g} {_AS_SHOWN[variant]} and {reference:.4g} {_AS_SHOWN[against]}"
         share = loss / abs(reference) if reference and math.isfinite(loss) else math.inf

@@ -19,7 +19,7 @@ from qat.support.examples import Example
 
 #: A guard that is false only beyond these sizes is enforced without being tried.
 _LARGEST_BATCH, _LARGEST_SIZE = 33, 1100
-_MOST_GUARD_PROBES = 12
+_MOST_GUARD_PROBES = 16
 #: A guard is tried this far past its bound, since both sides often agree at the bound itself.
 _PAST_BOUND = 7
 _SIZES = sorted({*range(1, 41), *(2**power + more for power in range(6, 31) for more in (-1, 0, 1))})
@@ -82,19 +82,25 @@ class Probing:
         further = found and found + (_PAST_BOUND if found > size else -_PAST_BOUND)
         return further if further and further > 1 and not self._holds(guard, group, further) else found
 
+    def _groups_and_their_parts(self) -> Iterator[tuple[tuple[int, bool], list[Dimension]]]:
+        """Sizes that are equal in the example need not be, such as the lengths of queries and of keys."""
+        for key, group in self.groups.items():
+            yield key, group
+            names = dict.fromkeys(self.captured.free[at] for at in group)
+            for name in names if len(names) > 1 else ():
+                yield key, [at for at in group if self.captured.free[at] == name]
+
     def _is_needed(self, guard: Guard) -> bool:
         """Whether the file is wrong where a doubtful guard is false, or that cannot be tried."""
-        named, tried = conditions.names_in(guard.condition), False
-        for (size, leading), group in self.groups.items():
+        named = conditions.names_in(guard.condition)
+        for (size, leading), group in self._groups_and_their_parts():
             if named.isdisjoint(self.captured.free[at] for at in group):
                 continue
             if (other := self._where_false(guard, group, size)) is not None:
                 too_many = len(self.verdicts) >= _MOST_GUARD_PROBES and (tuple(group), other) not in self.verdicts
                 if too_many or other > (_LARGEST_BATCH if leading else _LARGEST_SIZE) or self._fault_at(group, other):
                     return True
-                tried = True
-        alone = (([at], self.sizes[name]) for at, name in self.captured.free.items() if name in named)
-        return not tried and any(self._where_false(guard, *each) for each in alone)
+        return False
 
     def _usual_sizes(self) -> Iterator[tuple[list[Dimension], list[Dimension], int]]:
         """(the dimensions to blame, those to change, the size)."""

@@ -64,7 +64,7 @@ class Steps:
         more = f", as are those of {len(others)} later steps" if others else ""
         return [
             f"its values differ from the simulation's at {name}: {share:.2%} of them are off{more} "
-            "(leave that layer in float, or use another runtime or format)"
+            "(leave that layer in float, or use another runtime or format; step_tolerance=1 would accept it)"
         ]
 
     def summary(self) -> dict[str, Any]:

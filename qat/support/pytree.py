@@ -5,19 +5,22 @@ torch's pytree treats an unregistered dataclass as one leaf, and models return t
 
 import copy
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum
 from types import MappingProxyType, ModuleType
 from typing import Any
 
-from torch import SymBool, SymFloat, SymInt, Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 PLAIN = (type(None), bool, int, float, str)
 #: What numbers become under `torch.export`.
 SYMBOLIC = (SymInt, SymFloat, SymBool)
 #: How many plain objects may lie inside each other. Anything deeper is taken as one value.
-_DEEPEST_OBJECT = 4
+_DEEPEST_OBJECT = 8
+_CODE = (type, ModuleType, nn.Module, functools.partial)
 
 
 def members(value: Any) -> dict[Any, Any] | None:
@@ -89,7 +92,7 @@ class Opened(dict[str, Any]):
 
 def attributes(value: Any) -> dict[str, Any]:
     """A plain object's attributes, in slots too. Code, modules and enum members have none."""
-    if callable(value) or isinstance(value, (*PLAIN, Tensor, Enum, ModuleType, *SYMBOLIC)):
+    if isinstance(value, (*PLAIN, Tensor, Enum, *SYMBOLIC, *_CODE)) or inspect.isroutine(value):
         return {}
     slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
     in_slots = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
@@ -103,15 +106,15 @@ def _with_members(function: Callable[[Any], Any], container: Any, items: dict[An
     return container if same else _rebuilt(container, mapped)
 
 
-def opened(value: Any, depth: int = _DEEPEST_OBJECT) -> Any:
-    """The structure with an `Opened` in place of each plain object."""
-    if isinstance(value, PackedSequence):
+def opened(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    """The structure with an `Opened` in place of each plain object. `outer` has the ids of the objects around it."""
+    if isinstance(value, PackedSequence) or id(value) in outer:
         return value
     if (items := members(value)) is not None:
-        return _with_members(lambda member: opened(member, depth), value, items)
-    if not depth or not (items := attributes(value)):
+        return _with_members(lambda member: opened(member, outer), value, items)
+    if len(outer) >= _DEEPEST_OBJECT or not (items := attributes(value)):
         return value
-    result = Opened({name: opened(member, depth - 1) for name, member in items.items()})
+    result = Opened({name: opened(member, (*outer, id(value))) for name, member in items.items()})
     result.original = value
     return result
 

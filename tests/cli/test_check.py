@@ -35,3 +35,10 @@ def test_evaluate_names_the_layer_in_which_a_file_is_damaged():
     onnx.save(file, "damaged.onnx")
     main(["evaluate", "run_dir=run", "file=run/export/model.onnx"])
     assert "differ from that model's at head:linear" in error_of("evaluate", "run_dir=run", "file=damaged.onnx")
+
+
+def test_a_run_without_validation_is_exported_unless_it_has_a_limit_on_the_metric():
+    quick = ["train", *SMALL, "trainer.max_epochs=2", "trainer.limit_val_batches=0"]
+    assert "needs a task metric" in error_of(*quick, "export.max_drop=0.1")
+    main([*quick, "run_dir=run"])
+    assert "Nothing has judged" in report_in("run/export")["notes"][-1]

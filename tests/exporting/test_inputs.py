@@ -149,6 +149,10 @@ class Graph:
     def __init__(self, features, weights):
         self.features, self.weights = features, weights
 
+    def __call__(self):
+        """Some data classes iterate in this way, as PyTorch Geometric's do."""
+        return iter((self.features, self.weights))
+
 
 @FORMATS
 def test_tensors_in_plain_objects_are_inputs_and_outputs(file, runtime):
@@ -315,3 +319,24 @@ def test_a_nan_is_refused_unless_the_model_takes_it_for_a_missing_value():
         shipped(around(torch.relu), x)[1](gap)
     model = Wired(lambda m, x: m.fc(x.nan_to_num()), fc=nn.Linear(8, 4))
     assert relative_error(shipped(model, x)[1](gap), model(gap)) < 1e-3
+
+
+@FORMATS
+def test_a_branch_on_one_of_two_lengths_that_are_equal_in_the_example(file, runtime):
+    def forward(m, queries, keys):
+        scores = m.fc(queries) @ keys.mT
+        if queries.shape[1] > 1:
+            scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        return scores.softmax(-1) @ keys
+
+    _, run = shipped(Wired(forward, fc=nn.Linear(8, 8)), *torch.randn(2, 4, 6, 8), file=file, runtime=runtime)
+    with pytest.raises(qat.QatError, match="holds only where input_0_1 > 1"):
+        run(torch.randn(4, 1, 8), torch.randn(4, 6, 8))
+
+
+@FORMATS
+def test_an_input_of_another_kind_is_refused(file, runtime):
+    model = Wired(lambda m, x: m.fc(x / 255 if x.dtype == torch.uint8 else x), fc=nn.Linear(8, 4))
+    pixels = torch.randint(255, (9, 8), dtype=torch.uint8)
+    with pytest.raises(qat.QatError, match=r"takes input_0 as uint8, not as torch\.float32"):
+        shipped(model, pixels, file=file, runtime=runtime)[1](pixels / 255)

@@ -189,6 +189,7 @@ def failures(scores, samples=1000, trained=False, **limits):
         ({"top1": (76.0, 73.0, 73.0)}, {}, None),
         ({"top1": (76.0, 71.0, 71.0)}, {}, "max_drop"),
         ({"accuracy": (0.9, float("nan"), float("nan"))}, {}, "max_drop=None would accept"),
+        ({"iou_3": (float("nan"),) * 3}, {}, None),
         ({"zing": (5.0, 5.1, 5.1)}, {}, None),
         ({"zing": (5.0, 9.0, 9.0)}, {}, "is a higher value better?"),
         ({"zing": (5.0, 9.0, 9.0)}, {"higher_is_better": True}, None),
@@ -201,7 +202,17 @@ def test_direction_and_scale_fit_the_metric(scores, options, expected):
 
 
 def test_names_that_say_their_direction():
-    higher = ["val/accuracy", "top5Acc", "val_f1", "mIoU", "R2", "val_acc/dataloader_idx_1", "MulticlassAUROC"]
+    higher = [
+        "val/accuracy",
+        "top5Acc",
+        "val_f1",
+        "mIoU",
+        "R2",
+        "val_acc/dataloader_idx_1",
+        "MulticlassAUROC",
+        "mAcc",
+        "valacc",
+    ]
     lower = ["val_loss", "valloss", "dice_loss", "WER", "top1_error", "perplexity", "rmse"]
     assert [name for name in higher if higher_is_better(name) is not True] == []
     assert [name for name in lower if higher_is_better(name) is not False] == []
@@ -280,3 +291,21 @@ def test_scoring_the_start_changes_nothing_and_survives_a_resume():
     assert unbroken.report.metrics["original"]["hits"] == pytest.approx(
         float(floating.callback_metrics["hits"]), abs=0.02
     )
+
+
+def test_validation_that_needs_a_training_step_first_costs_only_the_original_score(model):
+    class Averaging(Digits):
+        losses = ()
+
+        def training_step(self, batch, batch_idx):
+            self.losses += (1.0,)
+            return super().training_step(batch, batch_idx)
+
+        def on_validation_epoch_end(self):
+            self.log("mean", sum(self.losses) / len(self.losses))
+
+    module, exporting = Averaging(model, 1e-4), qat.Int8Export(runtimes="onnxruntime")
+    module.weight = nn.Parameter(torch.tensor(1.0))
+    trainer(qat.QuantizationAwareTraining(), exporting, num_sanity_val_steps=0).fit(module, data(Y), data(Y))
+    assert exporting.report.metrics["original"] == {}
+    assert "validation failed then (ZeroDivisionError" in exporting.report.notes[0]

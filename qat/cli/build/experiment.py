@@ -134,7 +134,7 @@ def export_limits(job: Job, config: Config, experiment: Experiment, has_validati
     monitor, mode = monitored(config, experiment)
     names = {"step_tolerance", "tolerance", "metric_tolerance", "max_drop", "max_error", "runtimes"}
     values = config.export.model_dump(include=names)
-    if monitor is not None:
+    if config.export.monitor is not None or config.export.mode is not None:
         values.update(monitor=monitor, higher_is_better=mode == "max")
 
     def applies(name: str, value: Any) -> bool:

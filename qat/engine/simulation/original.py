@@ -17,6 +17,7 @@ def looks_untrained(model: nn.Module) -> bool:
     Training moves a norm layer's gains away from 1, and other weights away from torch's default initialization.
     """
     weights = [w for module in model.modules() if isinstance(w := getattr(module, "weight", None), nn.Parameter)]
+    weights = [weight for weight in weights if not nn.parameter.is_lazy(weight) and weight.dim() and weight.numel()]
     if gains := [weight for weight in weights if weight.dim() == 1]:
         return all(bool((gain == 1).all()) for gain in gains)
     return bool(weights) and all(map(_is_default_draw, weights))

@@ -1,14 +1,13 @@
 """A network as a function from flat tensors to flat tensors, which is what a file is."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from qat.exporting.interface.boundary import as_in_file, as_in_model
-from qat.exporting.interface.signature import Signature, by_name, constants_in, flat, left_out, parameters_of
+from qat.exporting.interface.signature import Signature, by_name, constants_in, flat, kind_of, left_out, parameters_of
 from qat.support.errors import ExportError
 from qat.support.examples import Example
 from qat.support.pytree import Opened, named_tensors, tensors_in
@@ -85,9 +84,6 @@ def signature_of(network: nn.Module, called: Called) -> Signature:
         layout={},
         defaults=defaults,
         written=written,
-        doubles=_doubles(inputs),
+        kinds={name: kind_of(x) for name, x in inputs.items()},
+        doubles=[name for name, x in inputs.items() if x.dtype == torch.float64],
     )
-
-
-def _doubles(inputs: dict[str, Tensor]) -> Sequence[str]:
-    return [name for name, x in inputs.items() if x.dtype == torch.float64]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qat.exporting.interface.packed_sequences import packed, padded
 from qat.support.examples import Example
@@ -49,6 +49,11 @@ def as_constant(value: Any) -> Any:
         return str(sorted(map(str, value)))
     if isinstance(value, torch.device):
         return "a device"  # The file runs on the CPU, wherever the model was.
+    if isinstance(value, nn.Module):  # Its weights are in the file.
+        sums = (
+            float(tensor.double().abs().sum()) for tensor in value.state_dict().values() if isinstance(tensor, Tensor)
+        )
+        return f"{type(value).__name__} ({sum(sums):.10g})"
     if hasattr(value, "__qualname__"):
         return value.__qualname__
     # The default repr holds an address, which differs in every process.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qat.engine.simulation import learned_ranges
 from qat.exporting.interface import conditions
 from qat.exporting.interface.boundary import as_in_model
-from qat.exporting.interface.signature import Signature
+from qat.exporting.interface.signature import Signature, kind_of
 from qat.support.errors import ExportError, QatError
 from qat.support.examples import Example
 
@@ -92,6 +92,10 @@ class LoadedModel(ABC):
 
     def _converted(self, name: str, x: Tensor) -> Tensor:
         signature = self.signature
+        if (kind := signature.kinds.get(name)) not in (None, kind_of(x)):
+            raise ExportError(
+                f"The file takes {name} as {kind}, not as {x.dtype}. Convert it, or export with this type."
+            )
         if not x.is_floating_point():
             return x.cpu()
         if x.dtype == torch.float64 and name in signature.cast_late and name not in signature.doubles:

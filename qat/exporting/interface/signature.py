@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from qat.exporting.interface.boundary import Complex, as_constant, as_in_file
@@ -120,6 +121,8 @@ class Signature:
     defaults: dict[str, Any] | None = None
     #: For each input that the model changes: the index of the output with its new value, and whether that is in place.
     written: dict[str, tuple[int, bool]] = dataclasses.field(default_factory=dict)
+    #: Each input's `kind_of`. A model may branch on it.
+    kinds: dict[str, str] = dataclasses.field(default_factory=dict)
     #: The inputs that are float64.
     doubles: Sequence[str] = ()
     #: The inputs that the model computes with before it casts them, so that casting them first would lose digits.
@@ -179,6 +182,10 @@ class Signature:
             for key in path[:-1]:
                 holder = (members(holder) or attributes(holder))[key]
             assign(holder, path[-1], outputs[index])
+
+
+def kind_of(x: Tensor) -> str:
+    return "float" if x.is_floating_point() else {torch.bool: "bool", torch.uint8: "uint8"}.get(x.dtype, "integer")
 
 
 def _is_real_tensor(value: Any) -> bool:
