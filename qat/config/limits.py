@@ -113,7 +113,7 @@ class Limits:
         if limit not in self.given and higher and 0 <= reference <= 100:
             whole = 1 if reference <= 1 else 100
             allowed = max(allowed, min(2 * whole / max(samples, 1), _MOST_FOR_TWO_SAMPLES * reference))
-        if limit not in self.given and against == "simulated":
+        if limit not in self.given and against == "simulated" and math.isfinite(scores["float"]):
             # A tie that rounds the other way changes later rounding, and so the score, as much as rounding itself does.
             allowed += abs(reference - scores["float"])
         if loss <= allowed + 1e-9 * abs(reference) or value == reference:

@@ -353,3 +353,18 @@ def test_a_checkpointed_block_may_start_with_a_folded_norm(kind, reentrant):
 
     recomputed = gradients(lambda block, x: checkpoint(block, x, use_reentrant=reentrant))
     torch.testing.assert_close(recomputed, gradients(lambda block, x: block(x)))
+
+
+@pytest.mark.parametrize("start", ["buffer", "parameter"])
+def test_a_constant_that_an_activation_is_written_into_is_no_constant(start):
+    def forward(m, x):
+        memory = m.start.repeat(len(x), 1)
+        memory[:, :8].copy_(m.stem(x))
+        return m.head(memory)
+
+    model, x = Wired(forward, stem=nn.Linear(8, 8), head=nn.Linear(12, 2)), torch.randn(16, 8)
+    if start == "buffer":
+        model.register_buffer("start", torch.randn(1, 12))
+    else:
+        model.start = nn.Parameter(torch.randn(1, 12))
+    assert exported(calibrated(model, x), x)[0].ops["int8"]["QGemm"] == 2

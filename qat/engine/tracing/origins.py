@@ -77,4 +77,7 @@ class Origins:
         Models clamp and mask their parameters in that way, and those stay weights.
         """
         origin = self.of(tensor)
-        return origin.version != version_of(tensor) and origin.weight not in self.parameters
+        if origin.version == version_of(tensor) or isinstance(tensor, nn.Parameter):
+            return False
+        parameter = self.parameters.get(origin.weight or "")
+        return parameter is None or parameter.untyped_storage().data_ptr() != tensor.untyped_storage().data_ptr()

@@ -155,6 +155,7 @@ class Tracer(Walker):
         op = arguments.op
         weights = None
         tensors = tensors_in((arguments.args, arguments.kwargs))
+        reads = self._read(arguments.operands(), tensors)
         if op.role in ("weighted", "recurrent") and not in_func_transform():
             known = [(self.origins.of(t).weight, t) for t in tensors]
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
@@ -162,7 +163,6 @@ class Tracer(Walker):
         inspect_site(node, function, arguments, self.origins, self.frame.scope.module, self.in_eval)
         if op.role == "batch_norm" and arguments.get("running_mean") is not None:
             arguments.set("training", False)  # An example of one sample has no batch statistics.
-        reads = self._read(arguments.operands(), tensors)
         call = (op.name, function, arguments.args, arguments.kwargs, self.origins)
         formula = formula_of(*call)
         node.affine.add(affine_of(*call))
