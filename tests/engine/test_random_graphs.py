@@ -36,6 +36,12 @@ def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulati
     assert noise < 0.25, story
 
     file, runtime = ("model.pt2", "torch") if seed % 4 == 3 else ("model.onnx", "onnxruntime")
+    with torch.enable_grad():
+        has_only_dead_layers = not any(output.requires_grad for output in plain(x))
+    if has_only_dead_layers:
+        with pytest.raises(qat.QatError, match="no quantized op leads to its outputs"):
+            qat.export(model, file, x, runtimes=runtime)
+        return
     report = qat.export(model, file, x[: draw.randint(1, 3)], runtimes=runtime)
     run = qat.load(file, runtime)
     for other in (x, sample(1), sample(5), sample(16)):

@@ -138,6 +138,10 @@ class Verification:
         steps = self.ranks.share(self.ranks.on_first(lambda: self._compare(agreement)))
         agreement = Agreement.merged(self.ranks.gather(agreement))
         faults = [*steps.failures(), *agreement.failures()]
+        if not self.serving.shipped.runtime.steps:
+            faults.insert(
+                0, "no quantized op leads to its outputs (see qat.describe, and check what the model returns)"
+            )
         failures = faults + self._metric_failures(scores, samples)
         compared = {"steps": steps.summary(), "agreement": agreement.summary()}
         return {"passed": not failures, "failures": failures, "metrics": scores, **compared, **figures}
