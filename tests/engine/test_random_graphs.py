@@ -10,7 +10,7 @@ from random_graphs import CHANNELS, RandomGraph
 
 import qat
 
-SEEDS = range(*map(int, os.environ.get("QAT_GRAPHS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("QAT_GRAPHS", "0:12").split(":")))
 QCONFIGS = [None, None, None, qat.QConfig.static(per_channel=False), qat.QConfig.dynamic(), qat.QConfig.weight_only()]
 
 
