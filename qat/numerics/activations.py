@@ -74,8 +74,7 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> 
 def round_to_own_grid(x: Tensor) -> Tensor:
     """Dynamic quantization: rounds `x` to the uint8 grid that spans its own minimum and maximum."""
     exact = x.float()
-    # A GPU divides by a Python number through its reciprocal, which is not exact.
-    scale, lowest, highest = affine_grid(*torch.aminmax(exact), exact.new_full((), 255.0))
+    scale, lowest, highest = affine_grid(*torch.aminmax(exact), 255.0)
     return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
 
 
