@@ -101,6 +101,8 @@ def _write(
     candidate = written()
     if inexpressible := captured.inexpressible:
         return candidate, {at: f"the model's code depends on it: {place}" for at, place in inexpressible.items()}
+    if fixed := captured.fixed_since():
+        return candidate, dict.fromkeys(fixed, "the model's reshapes allow no other size")
     found = Probing(candidate.file, captured).findings()
     captured.enforced += found.guards
     candidate = written() if found.guards and not found.wrong else candidate

@@ -340,3 +340,15 @@ def test_an_input_of_another_kind_is_refused(file, runtime):
     pixels = torch.randint(255, (9, 8), dtype=torch.uint8)
     with pytest.raises(qat.QatError, match=r"takes input_0 as uint8, not as torch\.float32"):
         shipped(model, pixels, file=file, runtime=runtime)[1](pixels / 255)
+
+
+@FORMATS
+def test_a_batch_that_the_model_regroups(file, runtime):
+    x = torch.randn(6, 8)
+    report, run = shipped(around(lambda x: x.view(2, 3, 8).cumsum(1)), x, file=file, runtime=runtime)
+    if report.inputs["input_0"] == [6, 8]:
+        assert "reshapes" in report.fixed_axes["input_0"]["0"] or "view" in report.fixed_axes["input_0"]["0"]
+    with pytest.raises(qat.QatError, match="failed on this input"):
+        run(x[:4])
+    report, run = shipped(around(lambda x: x.view(-1, 3, 8).cumsum(1)), x, file=file, runtime=runtime)
+    assert run(torch.randn(9, 8)).shape == (3, 3, 4)

@@ -62,6 +62,17 @@ class Captured:
         stored |= {"target": self.target, "weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
         return json.dumps({**stored, "conditions": [guard.condition for guard in self.enforced]}, separators=(",", ":"))
 
+    def placeholders(self) -> dict[str, torch.fx.Node]:
+        """By the name of each input: its node."""
+        by_name = {node.name: node for node in self.program.graph.find_nodes(op="placeholder")}
+        nodes = (by_name[str(name)] for name in self.program.graph_signature.user_inputs)
+        return dict(zip(self.signature.inputs, nodes, strict=True))
+
+    def fixed_since(self) -> list[Dimension]:
+        """The free dimensions that a writer has fixed, as it traced the graph again and learned more of its sizes."""
+        shapes = [node.meta["val"].shape for node in self.placeholders().values()]
+        return [(index, axis) for index, axis in self.free if shapes[index][axis].node.expr.is_number]
+
     def quantizers(self) -> set[int]:
         graphs = (each.graph for each in self.program.graph_module.modules() if isinstance(each, torch.fx.GraphModule))
         markers = filter(None, (read_marker(node) for graph in graphs for node in graph.nodes))
@@ -121,9 +132,7 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
 
 def _read_interface(captured: Captured, guards: Guards, numbers: dict[tuple[Any, ...], Any]) -> None:
     """Fills in what the graph shows about the inputs. `numbers` are the result's symbolic ones, by path."""
-    by_name = {node.name: node for node in captured.program.graph.find_nodes(op="placeholder")}
-    placeholders = (by_name[str(name)] for name in captured.program.graph_signature.user_inputs)
-    inputs = dict(zip(captured.signature.inputs, placeholders, strict=True))
+    inputs = captured.placeholders()
     names = _name_sizes(captured, {name: node.meta["val"].shape for name, node in inputs.items()})
     captured.fixed_at = guards.fixed_at
     _sort_guards(captured, guards.remaining(), names)

@@ -52,7 +52,7 @@ def fewer(file: OpenFile, example: Example, count: int) -> Example:
     if not file.takes(smaller) or any(x.shape[:1] != (batch_size(inside),) for x in indices):
         return inside
     with file.simulation.switched(fake_quant=False):
-        return smaller if not indices or dynamic_shapes.runs(like_a_file(file.network), smaller) else inside
+        return smaller if dynamic_shapes.runs(like_a_file(file.network), smaller) else inside
 
 
 def kept(file: OpenFile) -> list[Example]:
