@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from qat.analysis.fused_ops import FusedOp, fused_ops_of, tapping
 from qat.analysis.sensitivity import sensitivities
-from qat.config.runtimes import PLANNED_FOR
+from qat.config.runtimes import RUNTIMES
 from qat.engine.copies import cpu_replica
 from qat.engine.describe import as_table, how_sites_run
 from qat.engine.ops.recurrent import RecurrentCall
@@ -127,7 +127,7 @@ def _worst(noises: Iterable[Noise]) -> Noise:
 
 
 def compare_replica(
-    simulation: Simulation, examples: Sequence[Example], in_depth: bool = True, runtime_name: str = PLANNED_FOR
+    simulation: Simulation, examples: Sequence[Example], in_depth: bool = True, runtime_name: str | None = None
 ) -> Comparison:
     """`compare` for the simulation of a `cpu_replica`. Without `in_depth`, it skips the runtime and sensitivities."""
     ops, noises = fused_ops_of(simulation.plan), defaultdict[Any, Noise](Noise)
@@ -139,20 +139,21 @@ def compare_replica(
         return x if x is None or outputs[name] is None else as_observed(x, grids[outputs[name]], None)
 
     with torch.no_grad(), keeping_random_state(tapped), TemporaryDirectory() as folder:
-        runtime = None
+        file = None
         if in_depth:
-            runtime = write_candidate(tapped, simulation, examples[0], Path(folder, "taps.onnx")).file.runtime
+            suffix = RUNTIMES[simulation.plan.runtime].suffix
+            file = write_candidate(tapped, simulation, examples[0], Path(folder, f"taps{suffix}")).file
         for example in examples:
             with simulation.switched(fake_quant=False):
                 plain = fresh(example)(tapped)
             with simulation.handled_by(functools.partial(_Probing, noises, simulation)):
                 simulated = fresh(example)(tapped)
-            real = example(runtime) if runtime else {}
+            real = example(file.runtime) if file and (file.takes(example) or not file.format.fixes_sizes) else {}
             for name, result in simulated.items():
                 noises["simulated", name].add(*(useful(name, each) for each in (result, plain.get(name))))
                 noises["runtime", name].add(real.get(name), result)
         sensitivity = sensitivities(simulation, ops, examples) if in_depth else {}
-    rows, runs_as = [], how_sites_run(simulation.plan, runtime_name)
+    rows, runs_as = [], how_sites_run(simulation.plan, runtime_name or simulation.plan.runtime)
     for op in ops:
         weight = _worst(noises["weight", site.id] for site in op.layers)
         activation = _worst(noises["activation", quantizer] for quantizer in op.quantizers)
@@ -167,7 +168,7 @@ def compare_replica(
 
 
 def compare(model: nn.Module, batches: Iterable[Any]) -> Comparison:
-    """Compares a prepared model in float, simulated and in ONNX Runtime, and ranks its layers by sensitivity.
+    """Compares a prepared model in float, simulated and in its runtime, and ranks its layers by sensitivity.
 
     A layer's sensitivity is the relative error of the model's outputs when that layer alone is quantized.
 

@@ -31,7 +31,9 @@ class FusedOp:
         """The quantizers of its inputs, of its inner values if it is recurrent, and of its output."""
         inputs = (entry.quantizer for site in (self.head, *self.layers) for entry in site.inputs)
         inner = (quantizer for sweep in self.head.sweeps for _, quantizer in sweep.points)
-        return list(dict.fromkeys([*inputs, *inner, *([] if self.tail.output is None else [self.tail.output])]))
+        return list(
+            dict.fromkeys([*inputs, *inner, *self.head.gate, *([] if self.tail.output is None else [self.tail.output])])
+        )
 
     @property
     def weights(self) -> int:

@@ -21,6 +21,7 @@ from qat.callbacks.network import network_examples
 from qat.callbacks.training import QuantizationAwareTraining
 from qat.callbacks.validation import MAX_SAMPLES, Original, Validation, require_sample_limit
 from qat.config.limits import Limits
+from qat.config.runtimes import RUNTIMES
 from qat.engine import checkpoints, stored_state
 from qat.engine.copies import cpu_replica, device_replica, switch_to_int8, weightless_replica
 from qat.engine.simulation.simulation import simulation_of, simulations_in
@@ -35,7 +36,7 @@ from qat.support.pytree import map_tensors
 
 
 class Int8Export(Callback):
-    """A Lightning callback that writes `model.onnx` (or `.pt2`), `report.json` and `report.html` after the fit.
+    """A Lightning callback that writes `model.onnx` (or another format), `report.json` and `report.html` after the fit.
 
     It exports the best quantized checkpoint of the ModelCheckpoint that has a `monitor`, or else the final weights. The
     module's own `validation_step` scores the file. A failed check raises, and after a passed one `report` holds the
@@ -44,7 +45,7 @@ class Int8Export(Callback):
 
     Args:
         directory: Where the files go.
-        format: `onnx` or `pt2`.
+        format: `onnx`, `pt2`, `tflite` or `pte`. The default is that of the runtime that the module is prepared for.
         max_samples: The file runs on the CPU, on at most this many validation samples. None takes them all.
         **limits: The limits that `qat.export` takes. `monitor` defaults to that of the ModelCheckpoint, or else to
             what validation logs.
@@ -59,14 +60,17 @@ class Int8Export(Callback):
     def __init__(
         self,
         directory: str | os.PathLike[str] = "export",
-        format: str = "onnx",
+        format: str | None = None,
         *,
         max_samples: int | None = MAX_SAMPLES,
         **limits: Any,
     ) -> None:
-        self.directory, self.path = Path(directory), Path(directory, f"model.{format}")
+        self.directory, self.path = Path(directory), Path(directory, f"model.{format or 'onnx'}")
+        self.format = format
         self.limits, self.max_samples = limits, max_samples
-        format_of(self.path).chosen(Limits.named(limits).runtimes)
+        runtimes = Limits.named(limits).runtimes
+        if format is not None:
+            format_of(self.path).chosen(runtimes)
         require_sample_limit(max_samples)
         self.report: Report | None = None
         self.history = History()
@@ -105,6 +109,9 @@ class Int8Export(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         network, example = self._network(trainer, pl_module)
         self._provenance = None
+        if self.format is None:
+            self.path = self.path.with_suffix(RUNTIMES[simulation_of(pl_module).plan.runtime].suffix)
+            format_of(self.path).chosen(Limits.named(self.limits).runtimes)
         if not trainer.enable_validation:
             Limits.named(self.limits).require_no_metric("this fit has no validation. Give it some, or use max_error=")
 

@@ -15,8 +15,8 @@ from qat.callbacks.internals.look_ahead import LookAhead
 from qat.callbacks.network import choose_network, network_examples, once_built
 from qat.callbacks.training_aids import Tuner
 from qat.config.mapping import as_mapping
+from qat.config.runtimes import DEFAULT_RUNTIME, target_for
 from qat.config.schedule import FLOAT, Event, Phase, Position, RunLength, Schedule, standard_events
-from qat.config.targets import target_named
 from qat.engine import checkpoints, stored_state
 from qat.engine.prepare import prepare
 from qat.engine.simulation.simulation import Simulation, hide_ranges_from_ddp, simulation_of, simulations_in
@@ -32,7 +32,7 @@ class QuantizationAwareTraining(Callback):
 
     Args:
         mapping: A `QConfigMapping` (ours or torch.ao's) or one qconfig. The default is int8. A module that is already
-            prepared keeps its plan if this and `target` are left out.
+            prepared keeps its plan if this, `runtime` and `target` are left out.
         quantize_at: When fake quantization starts. The default is at once.
         freeze_bn_at: When BN statistics stop moving. The default is 70% into the quantized part of the run.
         freeze_observers_at: When ranges stop moving. The default is 85% into the quantized part of the run.
@@ -48,7 +48,8 @@ class QuantizationAwareTraining(Callback):
             is exported. Everything else stays untouched.
         example_inputs: Example arguments of the exported module. The default comes from `example_input_array`.
         example_kwargs: Example keyword arguments of the exported module.
-        target: The CPUs that the file is for: `x86` (every CPU), `vnni` or `arm`.
+        runtime: The runtime that the file is for, as in `qat.prepare`. The default is `onnxruntime`.
+        target: The CPUs that the file is for: `x86` (every CPU), `vnni` or `arm`. The default follows the runtime.
 
     Example:
         >>> callback = qat.QuantizationAwareTraining(quantize_at=1, freeze_bn_at=4, freeze_observers_at=5)
@@ -70,15 +71,16 @@ class QuantizationAwareTraining(Callback):
         modules: str | Sequence[str] = (),
         example_inputs: Any = None,
         example_kwargs: Any = None,
-        target: str = "x86",
+        runtime: str | None = None,
+        target: str | None = None,
     ) -> None:
-        target_named(target)
+        target_for(runtime or DEFAULT_RUNTIME, target)
         epochs = {"quantize_at": quantize_at, "freeze_bn_at": freeze_bn_at, "freeze_observers_at": freeze_observers_at}
         for name, value in {**epochs, "calibration_steps": calibration_steps}.items():
             if value is not None and not (isinstance(value, int | float) and value >= 0):
                 raise ConfigError(f"{name}={value!r} is not allowed. Use a number from 0 up.")
         self.mapping = None if mapping is None else as_mapping(mapping)
-        self.target = target
+        self.runtime, self.target = runtime, target
         self.epochs, self.events, self.calibration_steps = epochs, list(events), calibration_steps
         self.modules = [modules] if isinstance(modules, str) else list(modules)
         self.example_inputs, self.example_kwargs = example_inputs, example_kwargs
@@ -115,7 +117,7 @@ class QuantizationAwareTraining(Callback):
         if self._simulation is not None:
             return
         prepared = simulations_in(pl_module)
-        keeps_plan = len(prepared) == 1 and self.mapping is None and self.target == "x86"
+        keeps_plan = len(prepared) == 1 and self.mapping is None and self.runtime is None and self.target is None
         names = list(prepared) if keeps_plan and not self.modules else self.modules
         keeps_plan = keeps_plan and not simulation_of(pl_module).has_new_layers()  # `setup` may build them again.
         self.network, parts = choose_network(pl_module, names)
@@ -123,7 +125,14 @@ class QuantizationAwareTraining(Callback):
         with strategies.runnable(trainer, pl_module):
             examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
             if not (keeps_plan and self.network in prepared):
-                prepare(network, self.mapping, examples, target=self.target, modules=parts)
+                prepare(
+                    network,
+                    self.mapping,
+                    examples,
+                    runtime=self.runtime or DEFAULT_RUNTIME,
+                    target=self.target,
+                    modules=parts,
+                )
         self.example, self._simulation = examples[0], simulation_of(network)
         if trainer.state.fn == "fit":
             strategies.require_same_plan_for_spawn(trainer, prepared.get(self.network), self.simulation)

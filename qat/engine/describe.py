@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from qat.config.runtimes import PLANNED_FOR, RUNTIMES
+from qat.config.runtimes import RUNTIMES
 from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.simulation import Simulation, simulation_of
 
@@ -46,9 +46,10 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{equalized}{skips}"
 
     rows: list[tuple[str, ...]] = []
-    runs_as = how_sites_run(simulation.plan, PLANNED_FOR)
+    runs_as = how_sites_run(simulation.plan, simulation.plan.runtime)
     for site in simulation.plan.sites:
         ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
+        ranges += [shown("gate", index) for index in site.gate]
         ranges += [] if site.output is None else [shown("out", site.output)]
         rows.append((site.name, runs_as[site.id], _weight(site), ", ".join(ranges), site.rule, site.note))
         points = (index for sweep in site.sweeps for _, index in sweep.points)
@@ -63,7 +64,7 @@ def summary(simulation: Simulation) -> str:
     share = plan.float_share
     left = f" ({share.weights:.1%} of the weights, {share.arithmetic:.1%} of the arithmetic)" if share else ""
     return (
-        f"target {plan.target}: {layers} quantized layers, {len(plan.quantizers)} activation ranges, "
+        f"{plan.runtime}, target {plan.target}: {layers} quantized layers, {len(plan.quantizers)} activation ranges, "
         f"{floats} of {len(plan.sites)} sites in float{left}"
     )
 
@@ -88,7 +89,7 @@ def describe(model: nn.Module) -> str:
         >>> print(qat.describe(model))
         site    runs as  weight               ranges    rule    note
         linear  int8     -63..63 per channel  in 8 bit  global
-        target x86: 1 quantized layers, 1 activation ranges, 0 of 1 sites in float (11.1% of the weights, 0.0% ...
+        onnxruntime, target x86: 1 quantized layers, 1 activation ranges, 0 of 1 sites in float (11.1% of the ...
     """
     simulation = simulation_of(model)
     return f"{as_table([COLUMNS, *plan_rows(simulation)])}\n{summary(simulation)}"

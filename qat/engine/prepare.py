@@ -1,8 +1,6 @@
 """`prepare` and `set_phase`: quantization-aware training without Lightning."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +8,7 @@ from torch import nn
 
 from qat.config.mapping import QConfigMapping, as_mapping
 from qat.config.names import covers, require_module
-from qat.config.targets import target_named
+from qat.config.runtimes import DEFAULT_RUNTIME, target_for
 from qat.engine import stored_state
 from qat.engine.intercept.scope import Scope
 from qat.engine.planning.plan import Plan
@@ -20,6 +18,7 @@ from qat.engine.tracing.passes import trace
 from qat.support.errors import ConfigError
 from qat.support.examples import as_examples
 from qat.support.torch_private import compiled_inside
+from qat.support.tracing_speed import garbage_collector_paused
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -80,7 +79,8 @@ def prepare(
     example_inputs: Any = None,
     *,
     example_kwargs: Any = None,
-    target: str = "x86",
+    runtime: str = DEFAULT_RUNTIME,
+    target: str | None = None,
     modules: Sequence[str] = ("",),
 ) -> Model:
     """Makes a model simulate its quantized form, so that it can be trained or calibrated for it.
@@ -95,8 +95,10 @@ def prepare(
         example_inputs: A tensor, a tuple of arguments or a dict of keywords. A list of tuples or dicts gives several
             examples, to reach several branches.
         example_kwargs: Keyword arguments for the example, or a list with those of each example.
+        runtime: The runtime that the file is for: `onnxruntime`, `openvino`, `inductor`, `litert` or `executorch`. The
+            model simulates what that one computes.
         target: The CPUs to export for. `x86` limits weights to ±63, which every CPU computes exactly. `vnni` and `arm`
-            allow ±127.
+            allow ±127. The default is `x86`, and `arm` for LiteRT and ExecuTorch, which need no such limit.
         modules: The names of the submodules to quantize. By default, the whole model.
 
     Example:
@@ -106,7 +108,7 @@ def prepare(
         >>> model = qat.prepare(model, mapping, example_inputs=(torch.randn(4, 8),))
     """
     _require_preparable(model)
-    target_named(target)
+    target = target_for(runtime, target)
     root = unwrapped(model)
     mapping = _default_mapping(modules_under(root, tuple(modules))) if mapping is None else as_mapping(mapping)
     examples = as_examples(example_inputs, example_kwargs)
@@ -125,11 +127,11 @@ def prepare(
     plan = earlier.plan if earlier else None
     try:
         _use_torchs_own_ops(root)
-        with _garbage_collector_paused():
+        with garbage_collector_paused():
             graph = trace(root, chosen, examples)
             if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
                 raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
-            plan = make_plan(graph, chosen, mapping, target, tuple(modules))
+            plan = make_plan(graph, chosen, mapping, runtime, target, tuple(modules))
     finally:
         # If planning failed, this attaches the earlier plan again.
         if plan is not None:
@@ -139,18 +141,6 @@ def prepare(
             if earlier:
                 simulation.original, simulation.samples = earlier.original, earlier.samples
     return model
-
-
-@contextmanager
-def _garbage_collector_paused() -> Iterator[None]:
-    """The graph's many small objects would set off full collections, which take a third of the time on deep models."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _same_numbers(plan: Plan, other: Plan) -> bool:

@@ -82,7 +82,7 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
     if list(ours.items()) != list(theirs.items()):
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         raise CheckpointError(
-            "The checkpoint was trained with another model, mapping or target: they differ at "
+            "The checkpoint was trained with another model, mapping, runtime or target: they differ at "
             f"{', '.join(differing[:4]) or 'the order of their sites'}. Use the settings that it was trained "
             "with, or load it with qat.restore, which takes them from the checkpoint."
         )

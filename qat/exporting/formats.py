@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from qat.config.runtimes import RUNTIMES
+from qat.config.runtimes import RUNTIMES, kernels_of
+from qat.engine.planning.plan import Plan
 from qat.exporting.interface.loaded_model import LoadedModel, Tapped
 from qat.support.errors import ConfigError, ExportError, require_one_of
 
@@ -34,6 +35,13 @@ def _installed(runtime: str) -> bool:
     return importlib.util.find_spec(RUNTIMES[runtime].package) is not None
 
 
+def _not_installed(runtime: str) -> ExportError:
+    extra = RUNTIMES[runtime].extra or RUNTIMES[runtime].package
+    return ExportError(
+        f"{runtime} needs the `{extra}` extra. Install it in the project's folder: pip install '.[{extra}]'"
+    )
+
+
 @dataclass(frozen=True)
 class Format:
     """A kind of file. Its runtimes are the rows of `RUNTIMES` that have its suffix."""
@@ -41,10 +49,15 @@ class Format:
     suffix: str
     #: `module:function` that makes a `Writer` from a `Captured` network and its simulation.
     writer: str
-    #: The runtime that is always installed, and takes any size of input at no cost.
+    #: The runtime that every export opens the file in. It takes any size that the file allows at no cost.
     reference: str
     #: `module:function` that takes a runtime's class and a path, and returns the file as `Tapped`.
-    tapping: str
+    #: Without one, the writer has `write_tapped`, and all sizes in a file are fixed.
+    tapping: str | None
+
+    @property
+    def fixes_sizes(self) -> bool:
+        return self.tapping is None
 
     @property
     def runtimes(self) -> list[str]:
@@ -53,20 +66,35 @@ class Format:
     def make_writer(self, captured: Any, simulation: Any) -> Writer:
         return pkgutil.resolve_name(self.writer)(captured, simulation)
 
-    def chosen(self, runtimes: Sequence[str] | None) -> list[str]:
-        """The runtimes that were asked for, or else the installed ones that have int8 kernels."""
+    def chosen(self, runtimes: Sequence[str] | None, planned_for: str = "") -> list[str]:
+        """The runtimes that were asked for, or else the installed ones that have int8 kernels, the plan's first."""
         for name in runtimes or ():
             require_one_of(f"For a {self.suffix} file, runtime", name, self.runtimes)
             if not _installed(name):
-                package = RUNTIMES[name].package
-                raise ExportError(f"{name} needs the `{package}` extra. Install it with: pip install {package}")
+                raise _not_installed(name)
         with_kernels = [name for name in self.runtimes if RUNTIMES[name].kernels and _installed(name)]
+        if not _installed(self.reference):
+            raise _not_installed(self.reference)
+        with_kernels.sort(key=lambda name: name != planned_for)
         return list(dict.fromkeys(runtimes or with_kernels or [self.reference]))
+
+    def require_fit(self, plan: Plan) -> None:
+        """Raises if the format's runtimes would compute something else than the plan simulates."""
+        planned = kernels_of(plan.runtime)
+        by_row = any(site.layer and site.layer.by_row for site in plan.sites)
+        if (self.fixes_sizes and planned != kernels_of(self.reference)) or (by_row and not self.fixes_sizes):
+            own = next(name for name in self.runtimes if RUNTIMES[name].kernels)
+            raise ExportError(
+                f"The model is prepared for runtime={plan.runtime!r}, and a {self.suffix} file would compute something "
+                f"else. Export it to {RUNTIMES[plan.runtime].suffix}, or prepare it with runtime={own!r}."
+            )
 
 
 FORMATS = (
     Format(".onnx", "qat.exporting.onnx.writer:make_writer", "onnxruntime", "qat.exporting.onnx.taps:open_tapped"),
     Format(".pt2", "qat.exporting.pt2.writer:make_writer", "torch", "qat.exporting.pt2.taps:open_tapped"),
+    Format(".tflite", "qat.exporting.mobile.tflite:TfliteWriter", "litert", None),
+    Format(".pte", "qat.exporting.mobile.pte:PteWriter", "executorch", None),
 )
 
 
@@ -74,8 +102,8 @@ def format_of(path: str | os.PathLike[str]) -> Format:
     for each in FORMATS:
         if Path(path).suffix.lower() == each.suffix:
             return each
-    suffixes = " or ".join(each.suffix for each in FORMATS)
-    raise ConfigError(f"{path} does not end in {suffixes}. The suffix picks the format.")
+    suffixes = ", ".join(each.suffix for each in FORMATS)
+    raise ConfigError(f"{path} does not end in one of {suffixes}. The suffix picks the format.")
 
 
 def open_in(runtime: str, path: Path) -> LoadedModel:
@@ -83,7 +111,10 @@ def open_in(runtime: str, path: Path) -> LoadedModel:
 
 
 def open_tapped_in(runtime: str, path: Path) -> Tapped:
-    return pkgutil.resolve_name(format_of(path).tapping)(pkgutil.resolve_name(RUNTIMES[runtime].loader), path)
+    """For a format with no `tapping`, the file is one from `write_tapped`."""
+    if (tapping := format_of(path).tapping) is None:
+        return Tapped(loaded := open_in(runtime, path), list(loaded.steps))
+    return pkgutil.resolve_name(tapping)(pkgutil.resolve_name(RUNTIMES[runtime].loader), path)
 
 
 def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedModel:
@@ -91,8 +122,8 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
 
     Args:
         path: A file that `qat.export`, `Int8Export` or the `qat` command wrote.
-        runtime: `onnxruntime` or `openvino` for `.onnx`, and `inductor` or `torch` for `.pt2`.
-            The default is the first of them that is installed.
+        runtime: `onnxruntime` or `openvino` for `.onnx`, and `inductor` or `torch` for `.pt2`. The default is the
+            first of them that is installed. `.tflite` runs in `litert`, and `.pte` in `executorch`.
 
     Returns:
         A callable that runs the file on the CPU. It raises a `QatError` for a call that the file does not hold for.

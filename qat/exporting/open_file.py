@@ -1,19 +1,20 @@
 """A written file in one of its runtimes, beside the simulated network that it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor, nn
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.agreement import Agreement
-from qat.exporting.capture.dynamic_shapes import fresh
+from qat.exporting.capture.dynamic_shapes import fresh, resized, sizes
 from qat.exporting.formats import format_of, open_in, open_tapped_in
 from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.remembering import Remembering, RoundedWeights
-from qat.exporting.steps import Steps, compare_steps
+from qat.exporting.steps import Steps, compare_steps, compare_with_twin
 from qat.support.errors import ExportError
 from qat.support.examples import Example
 from qat.support.pytree import map_tensors
@@ -31,6 +32,8 @@ class OpenFile:
         self.runtime_name = self.format.reference
         self.runtime = open_in(self.runtime_name, path)
         self.tapped: Tapped | None = None
+        #: For a format that cannot be tapped: writes the same file with its taps as outputs.
+        self.write_twin: Callable[[Path], None] | None = None
         self.weights = RoundedWeights(simulation)
 
     def switch_to(self, runtime: str) -> None:
@@ -71,5 +74,17 @@ class OpenFile:
 
     def compare_steps(self, steps: Steps, example: Example) -> Sequence[Tensor]:
         """Adds the example to `steps`, and returns the file's flat outputs."""
-        self.tapped = self.tapped or open_tapped_in(self.runtime_name, self.path)
-        return compare_steps(steps, self.network, self.simulation, self.weights, self.tapped, self.as_exported(example))
+        self.tapped, example = self.tapped or self._open_tapped(), self.as_exported(example)
+        if (size := self.runtime.piece_size) is not None:  # A tap need not have its batch first.
+            example = resized(example, [at for at in sizes(example) if at[1] == 0], size)
+        outputs = compare_steps(steps, self.network, self.simulation, self.weights, self.tapped, example)
+        if self.write_twin is not None:
+            compare_with_twin(steps, self.runtime.outputs(self.runtime.inputs(example)), outputs)
+        return outputs
+
+    def _open_tapped(self) -> Tapped:
+        if self.write_twin is None:
+            return open_tapped_in(self.runtime_name, self.path)
+        with TemporaryDirectory() as folder:
+            self.write_twin(twin := Path(folder, f"twin{self.format.suffix}"))
+            return open_tapped_in(self.runtime_name, twin)

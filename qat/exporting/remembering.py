@@ -10,7 +10,6 @@ from qat.engine.simulation import weighted
 from qat.engine.simulation.handler import LayerOutput
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
-from qat.numerics.activations import fake_quantize_dynamically
 
 
 class RoundedWeights:
@@ -42,5 +41,5 @@ class Remembering(Quantizing):
             operands = self.operands(site, call.weight, call.bias, may_fold)
             weight, bias = weighted.simulated_weight(site.layer, operands), weighted.simulated_bias(operands)
             self.weights.kept[key] = weight.detach(), bias if bias is None else bias.detach()
-        x = fake_quantize_dynamically(call.input) if site.status == "dynamic" and call.input.numel() else call.input
+        x = weighted.simulated_input(site.layer, call.input)
         return LayerOutput(call.run(x, *self.weights.kept[key]), may_fold)

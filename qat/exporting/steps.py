@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from qat.config.limits import Limits
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
-from qat.engine.planning.plan import Site
+from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation.handler import Handler, Quantize
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
@@ -27,7 +27,8 @@ from qat.exporting.capture.taps import Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
 from qat.exporting.remembering import Remembering, RoundedWeights
-from qat.numerics.grid import FLOOR, USEFUL_LOW, affine_grid
+from qat.numerics.activations import own_grid
+from qat.numerics.grid import FLOOR, USEFUL_LOW
 from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
 
@@ -143,8 +144,8 @@ class _Comparing(Taps):
             return x
         if call is not None:
             off = _off(got, x, _AFTER_LAYER)
-            if site.status == "dynamic" and off.any():
-                off = _off(got, x, _AFTER_LAYER, _effect_of_ties(call))
+            if site.layer and site.status == "dynamic" and off.any():
+                off = _off(got, x, _AFTER_LAYER, _effect_of_ties(call, site.layer))
             share = _share(off)
         elif site.status not in ("int8", "dynamic"):
             share = _share(_off(got, x, _AFTER_FLOAT_OPS))
@@ -156,9 +157,9 @@ class _Comparing(Taps):
         return _with_gradient_of(x, got)
 
 
-def _effect_of_ties(call: LayerCall) -> Tensor:
+def _effect_of_ties(call: LayerCall, layer: Layer) -> Tensor:
     """How far each result of a dynamic layer moves if the inputs that lie on a tie round the other way."""
-    scale = affine_grid(*torch.aminmax(call.input), 255.0)[0]
+    scale = own_grid(call.input, layer.by_row)[0]
     on_tie = ((call.input / scale).frac().abs() - 0.5).abs() < 2e-4
     # Rounding may raise a weight by half a level, which is at most half of its row's absmax.
     bound = call.weight.abs() + call.weight.abs().amax(1, keepdim=True) / 2
@@ -231,3 +232,9 @@ def compare_steps(
         share = _share(_off(got, simulated, _AFTER_FLOAT_OPS)) if got.shape == simulated.shape else 1.0
         steps.add(f"the float ops that give {name!r}", share)
     return outputs
+
+
+def compare_with_twin(steps: Steps, outputs: Sequence[Tensor], twins: Sequence[Tensor]) -> None:
+    """Where the taps are those of a second file, the steps say something only if the first gives the same outputs."""
+    for got, expected in zip(outputs, twins, strict=True):
+        steps.add("its outputs, against those of its copy with taps", _share(_off(got, expected, _AFTER_FLOAT_OPS)))

@@ -8,6 +8,7 @@ from torch import nn
 
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture import dynamic_shapes
+from qat.exporting.capture.batching import are_independent
 from qat.exporting.capture.capture import Captured, capture
 from qat.exporting.capture.dynamic_shapes import Dimension
 from qat.exporting.formats import Writer, format_of
@@ -57,11 +58,26 @@ def write_candidate(
     `network` is on the CPU, in eval mode, with fake-quant on. `only_batch` fixes all but the first from the start.
     """
     given = as_in_file(example)
+    format_of(path).require_fit(simulation.plan)
+    if format_of(path).fixes_sizes:
+        return _write_fixed(network, simulation, given, path)
     grown = dynamic_shapes.without_unit_batch(like_a_file(network), given)
     candidate = _write_most_free(network, simulation, grown, path, only_batch)
     if grown is given or candidate.file.takes(given):
         return candidate
     return _write_most_free(network, simulation, given, path, only_batch)
+
+
+def _write_fixed(network: nn.Module, simulation: Simulation, example: Example, path: Path) -> Candidate:
+    captured = capture(network, simulation, example, free=())
+    with simulation.switched(fake_quant=False):
+        captured.samples_are_independent = not captured.signature.written and are_independent(network, example)
+    writer: Any = format_of(path).make_writer(captured, simulation)
+    writer.write(path)
+    reasons = dict.fromkeys(dynamic_shapes.sizes(example), f"a {path.suffix} file has the example's sizes")
+    candidate = Candidate(OpenFile(network, simulation, path), captured, writer, reasons)
+    candidate.file.write_twin = writer.write_tapped
+    return candidate
 
 
 def _write_most_free(

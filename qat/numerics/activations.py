@@ -71,10 +71,16 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> 
     return mask, found
 
 
-def round_to_own_grid(x: Tensor) -> Tensor:
-    """Dynamic quantization: rounds `x` to the uint8 grid that spans its own minimum and maximum."""
+def own_grid(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The uint8 grid that spans the minimum and the maximum of `x`, or one such grid for each of its rows."""
+    extremes = (x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)) if by_row else torch.aminmax(x)
+    return affine_grid(*extremes, 255.0)
+
+
+def round_to_own_grid(x: Tensor, by_row: bool = False) -> Tensor:
+    """Dynamic quantization."""
     exact = x.float()
-    scale, lowest, highest = affine_grid(*torch.aminmax(exact), 255.0)
+    scale, lowest, highest = own_grid(exact, by_row)
     return (to_integers(exact, scale, lowest, highest) * scale).to(x.dtype)
 
 
@@ -195,7 +201,9 @@ def values_on_grid(x: Tensor, grid: Tensor, factors: Factors | None) -> Tensor:
     return values.add_(active, alpha=0).to(x.dtype)  # As in the kernel, an infinity gives a NaN.
 
 
-def fake_quantize_dynamically(x: Tensor) -> Tensor:
-    """`x` on the uint8 grid of its own range, as ONNX DynamicQuantizeLinear puts it."""
+def fake_quantize_dynamically(x: Tensor, by_row: bool = False) -> Tensor:
+    """`x` on the uint8 grid of its own range, as ONNX DynamicQuantizeLinear puts it, or XNNPACK row by row."""
+    if by_row:
+        return straight_through(x, round_to_own_grid(x.detach(), by_row=True))
     x = x.contiguous()
     return straight_through(x, _round_dynamically(x.detach().view(-1)).view_as(x).detach())

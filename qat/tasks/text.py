@@ -21,9 +21,10 @@ DEFAULT_MAX_LENGTH = 128
 Sample = tuple[int, list[str]]
 
 
-def _tokenized(tokenizer: Any, max_length: int, samples: list[Sample]) -> dict[str, torch.Tensor]:
+def _tokenized(tokenizer: Any, max_length: int, fixed_sizes: bool, samples: list[Sample]) -> dict[str, torch.Tensor]:
     columns = map(list, zip(*(texts for _, texts in samples), strict=True))
-    tokens = tokenizer(*columns, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
+    padding = "max_length" if fixed_sizes else "longest"
+    tokens = tokenizer(*columns, padding=padding, truncation=True, max_length=max_length, return_tensors="pt")
     return {**tokens, "labels": torch.tensor([label for label, _ in samples])}
 
 
@@ -43,6 +44,7 @@ class TextFiles(SplitData):
         batch_size: Texts per batch, on each device.
         num_workers: Processes that load batches.
         padding_side: `left` or `right`. Unless set it is `right`, where padding shifts no token's position.
+        fixed_sizes: Whether to pad every text to `max_length`. The command sets it for `.tflite` and `.pte` files.
     """
 
     def __init__(
@@ -59,8 +61,10 @@ class TextFiles(SplitData):
         batch_size: int = 32,
         num_workers: int = 0,
         padding_side: str | None = None,
+        fixed_sizes: bool = False,
     ) -> None:
         super().__init__(batch_size, num_workers, val_share)
+        self.fixed_sizes = fixed_sizes
         self.columns = [label_column, text_column, *([] if pair_column is None else [pair_column])]
         distinct = {folded(str(column)) for column in self.columns}
         if len({type(column) for column in self.columns}) > 1 or len(distinct) < len(self.columns):
@@ -171,7 +175,7 @@ class TextFiles(SplitData):
         self.tokenizer.padding_side = self.padding_side or self.tokenizer.padding_side
         if not self.first_release:
             self._check_max_length()
-        self.collate = functools.partial(_tokenized, self.tokenizer, self.max_length)
+        self.collate = functools.partial(_tokenized, self.tokenizer, self.max_length, self.fixed_sizes)
 
     def preprocessing(self) -> dict[str, Any]:
         return {

@@ -83,6 +83,7 @@ CHANGES = dict(
             "qconfig.tune_rounding=false",
             "qconfig.split_gates=true",
             "qconfig.target=arm",
+            "qconfig.runtime=openvino",
         ),
         *(
             "qconfig.types qconfig.types.Linear=float",
@@ -180,7 +181,7 @@ def stopped_before_the_work(monkeypatch):
             described(
                 [
                     opened.export(),
-                    opened.config.export.format,
+                    opened.config.file_format,
                     opened.config.budget,
                     opened.config.output,
                     len(opened.training_steps()),

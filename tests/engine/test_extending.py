@@ -11,7 +11,7 @@ from nets import Net, Wired, calibrated, images, int8_share, relative_error, sit
 from torch import nn
 
 import qat
-from qat.config.runtimes import ONNX_RUNTIME_KERNELS, PLANNED_FOR, RUNTIMES, Runtime
+from qat.config.runtimes import ONNX_RUNTIME_KERNELS, RUNTIMES, Runtime
 from qat.engine.ops import table
 from qat.engine.ops.op import Op, Weighted
 from qat.exporting.onnx import writer as onnx_writer
@@ -120,6 +120,6 @@ def test_a_new_runtime_is_one_file_and_one_row(monkeypatch):
 def test_the_plan_follows_the_runtimes_kernels(monkeypatch):
     assert sites(qat.prepare(Net(), None, images()))["add"].status == "int8"
     kernels = dataclasses.replace(ONNX_RUNTIME_KERNELS, int8_ops=frozenset(), write_floats=frozenset({"convolution"}))
-    monkeypatch.setitem(RUNTIMES, PLANNED_FOR, dataclasses.replace(RUNTIMES[PLANNED_FOR], kernels=kernels))
+    monkeypatch.setitem(RUNTIMES, "onnxruntime", dataclasses.replace(RUNTIMES["onnxruntime"], kernels=kernels))
     planned = sites(qat.prepare(Net(), None, images()))
     assert (planned["add"].status, planned["inner:conv2d"].output) == ("float", None)

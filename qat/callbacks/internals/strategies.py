@@ -99,5 +99,5 @@ def require_same_plan_for_spawn(trainer: Trainer, before: Simulation | None, now
     if _spawns(trainer) and (before is None or before.plan.quantization() != now.plan.quantization()):
         raise ConfigError(
             "With ddp_spawn, ddp_fork or ddp_notebook, the callback must keep the plan that the main process has. "
-            "Give mapping, target and modules to qat.prepare alone."
+            "Give mapping, runtime, target and modules to qat.prepare alone."
         )

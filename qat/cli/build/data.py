@@ -20,6 +20,7 @@ from qat.cli.build.experiment import Experiment
 from qat.cli.config import stored
 from qat.cli.config.schema import Config
 from qat.exporting.destination import read_report
+from qat.exporting.formats import format_of
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, DataError
 from qat.support.examples import Example
@@ -41,7 +42,7 @@ def build_data(config: Config, checkpoint: dict[str, Any], path: Path | None) ->
     seed_everything(config.seed, verbose=False)
     if not config.data:
         return None
-    data = targets.build("data", config.data)
+    data = targets.build("data", config.data, {"fixed_sizes": format_of(f"model.{config.file_format}").fixes_sizes})
     seed_everything(config.seed, verbose=False)
     if not isinstance(data, LightningDataModule):
         raise ConfigError(f"data._target_ gives a {type(data).__name__}. It must give a LightningDataModule.")

@@ -21,7 +21,7 @@ def _require_replaceable(path: Path) -> None:
 
 
 def convert(job: Job, config: Config) -> None:
-    path = Path(config.output or f"model.{config.export.format}").resolve()
+    path = Path(config.output or f"model.{config.file_format}").resolve()
     format_of(path).chosen(config.export.runtimes)
     if config.output is None:
         _require_replaceable(path)

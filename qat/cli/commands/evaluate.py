@@ -43,7 +43,7 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
     another = f"{path} is not an export of {config.checkpoint}"
     if file.runtime.weights not in (None, weights_digest(file.network)):
         raise ExportError(f"{another}: it was made from other weights. Give the checkpoint that its report names.")
-    file.switch_to(file.format.chosen((config.export.runtimes or [])[:1])[0])
+    file.switch_to(file.format.chosen((config.export.runtimes or [])[:1], file.simulation.plan.runtime)[0])
 
     task = validation.task(experiment.max_samples(opened.job, config), opened.original)(module)
     agreement = Agreement(config.export.tolerance)
@@ -59,7 +59,7 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
         )
     if not (summary := agreement.summary())["passed"]:
         raise ExportError(f"{another}: its outputs are {summary['relative_error']:.0%} away from that model's.")
-    if file.runtime.steps and serving.first_call is not None:
+    if file.runtime.steps and not file.format.fixes_sizes and serving.first_call is not None:
         file.compare_steps(steps := Steps(config.export.step_tolerance), fewer(file, serving.first_call, 4))
         if failing := list(steps.failing):
             raise ExportError(f"{another}: its values differ from that model's at {failing[0]}. Export it again.")

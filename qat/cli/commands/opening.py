@@ -80,13 +80,15 @@ class Opened:
     def scratch_report(self) -> Report:
         """The report of an export that is not kept."""
         with TemporaryDirectory() as folder:
-            path = Path(folder, f"model.{self.config.export.format}")
+            path = Path(folder, f"model.{self.config.file_format}")
             with closing(Destination(path)) as destination:
                 return write_and_check(self.export(), path.name, destination)[0]
 
     def prepare(self, module: nn.Module, qconfig: QConfigs) -> nn.Module:
         mapping, network = experiment.mapping_from(qconfig), module.get_submodule(self.network)
-        return prepare(network, mapping, self.example, target=qconfig.target, modules=self.parts)
+        return prepare(
+            network, mapping, self.example, runtime=qconfig.runtime, target=qconfig.target, modules=self.parts
+        )
 
     def training_steps(self) -> list[Example]:
         """The calls that `training_step` makes of the network on batches of the training data, for `calibrate`."""

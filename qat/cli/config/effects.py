@@ -46,7 +46,9 @@ def _require_effect_in_training(job: Job, config: Config) -> None:
     if not config.qconfig.quantizes:
         reason = "this run is in float, and exports nothing. Leave it out."
         job.refuse(("schedule", "distill", *exports), reason, but=picks_best)
-        job.refuse(("qconfig.target", "export.enabled") if config.export.enabled else ("qconfig.target",), reason)
+        job.refuse(
+            ("qconfig.runtime", "qconfig.target", *(["export.enabled"] if config.export.enabled else [])), reason
+        )
     elif not config.export.enabled:
         job.refuse(exports, "the export is switched off. Leave it out.", but=picks_best)
     if config.logger.wandb == "disabled":
@@ -71,7 +73,7 @@ def _require_effect_without_training(job: Job, config: Config) -> None:
         job.refuse(("export.enabled",), f"qat {job.command} always exports. Leave it out.")
     if job.given.get("export") == "export=none":
         job.refuse(("export",), f"qat {job.command} always exports. Leave it out.")
-    if job.command == "convert" and config.output and not config.output.lower().endswith(f".{config.export.format}"):
+    if job.command == "convert" and config.output and not config.output.lower().endswith(f".{config.file_format}"):
         job.refuse(("export.format",), "the suffix of output= picks the format. Leave it out.")
     if config.file is not None:
         reason = "file= is scored as it is, with no limits. Leave it out."

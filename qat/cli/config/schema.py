@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeF
 
 from qat.config.limits import Limits
 from qat.config.qconfig import ActivationObserver, Activations, Calibration, QConfig, WeightObserver, Weights
+from qat.config.runtimes import RUNTIMES
 from qat.support.errors import ConfigError, nearest
 
 #: Keeps a rule for `layer1.0` from replacing the one for `layer1`, and `0.10` from being read as a number.
@@ -85,7 +86,9 @@ class CallRule(Section):
 class QConfigs(Rule):
     """The `qconfig` section: the global rule, and the rules for types, patterns, modules and single calls."""
 
-    target: Literal["x86", "vnni", "arm"] = "x86"
+    runtime: Literal["onnxruntime", "openvino", "inductor", "litert", "executorch"] = "onnxruntime"
+    #: Left out, it follows the runtime.
+    target: Literal["x86", "vnni", "arm"] | None = None
     types: Rules = {}
     patterns: Rules = {}
     modules: Rules = {}
@@ -131,7 +134,8 @@ class Logger(Section):
 
 class Export(Section):
     enabled: bool = True
-    format: Literal["onnx", "pt2"] = "onnx"
+    #: Left out, it follows `qconfig.runtime`.
+    format: Literal["onnx", "pt2", "tflite", "pte"] | None = None
     runtimes: Names | None = None
     step_tolerance: NonNegativeFloat = Limits.step_tolerance
     tolerance: NonNegativeFloat | None = None
@@ -175,6 +179,10 @@ class Config(Section):
     #: These two are written by the command: the version of a stored config, and the config groups that were chosen.
     format_version: int | None = None
     choices: list[str] = []
+
+    @property
+    def file_format(self) -> str:
+        return self.export.format or RUNTIMES[self.qconfig.runtime].suffix[1:]
 
 
 def _section_at(location: tuple[Any, ...]) -> Any:

@@ -122,6 +122,7 @@ def _quantization(config: Config, modules: list[str]) -> QuantizationAwareTraini
         events=[Event(**event.model_dump()) for event in config.schedule.events],
         distill=config.distill,
         modules=modules,
+        runtime=config.qconfig.runtime,
         target=config.qconfig.target,
     )
 

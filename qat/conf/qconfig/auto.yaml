@@ -1,3 +1,2 @@
 # Dynamic int8 for recurrent layers, and static int8 for all else.
 scheme: auto
-target: x86

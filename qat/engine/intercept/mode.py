@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from qat.engine.intercept.scope import Scope, current
+from qat.engine.intercept.site_lookup import Flow
 from qat.engine.ops.op import Arguments, Op
 from qat.engine.ops.table import look_up, tensors_read
 from qat.support.pytree import tensors_in
@@ -27,6 +28,13 @@ class Frame:
         self.hidden = False
         #: In a module that caches a table: the tensors that come from this call's arguments. Otherwise None.
         self.from_input: list[Tensor] | None = None
+
+    def advance(self, flow: Flow, label: str) -> int | None:
+        """The id of the site or call that comes next under that label. None if there is none."""
+        found = None if self.state is None else flow.follow(self.state, self.training, label)
+        if found is not None:
+            self.state = found
+        return found
 
     def note_from_input(self, value: Any) -> None:
         if self.from_input is not None:

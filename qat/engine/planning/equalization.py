@@ -89,6 +89,7 @@ class _Finder:
         alike = all(s.shape[1:2] == node.shape[1:2] and len(s.shape) > 2 for s in sources)
         alike &= len({len(source.shape) for source in sources}) == 1
         commutes = node.spatial or (node.op is not None and node.op.commutes_with_factors)
+        commutes |= len(self.sites[node].gate) == 2  # `x * gate(x)`, where the gate reads `x` without factors.
         linear = commutes and alike and len(inputs) == len(node.inputs)
         linear &= node.name != "add" or len(inputs) == 2
         for quantizer in (*carried, *written):

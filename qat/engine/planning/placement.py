@@ -30,7 +30,7 @@ class Placement:
                 continue
             elif flow.choices[head.id].specific or head.op.operands is None:
                 self.static.add(head)
-            elif head.name in flow.kernels.int8_ops:
+            elif self._has_kernel(head):
                 self.static.add(head)
                 self.optional.append(group)
         self._consumers = {
@@ -40,6 +40,9 @@ class Placement:
 
     def _computes_values(self, node: Node) -> bool:
         return not self.flow.keeps_range(node) and not node.constant
+
+    def _has_kernel(self, node: Node) -> bool:
+        return node.name in self.flow.kernels.int8_ops or node.name in self.flow.kernels.gated
 
     def qconfig(self, node: Node) -> QConfig | None:
         return self.flow.choices[node.id].qconfig
@@ -77,8 +80,10 @@ class Placement:
 
     def has_output_range(self, group: Group) -> bool:
         head = group.head
-        if head not in self.static or head.recurrence or group.tail in self.flow.unrounded:
+        if head not in self.static or head.recurrence:
             return False
+        if group.tail in self.flow.unrounded:
+            return head.role == "weighted" and self.flow.kernels.rounds_outputs
         may_give_floats = head.role == "weighted" and head.kind in self.flow.kernels.write_floats
         qconfig = self.qconfig(head)
         fixed = qconfig is not None and qconfig.activations.fixed_range is not None
@@ -104,4 +109,4 @@ class Placement:
             return "several branches run it, and no one range would fit"
         if node.role == "keeps_range" or self.flow.keeps_range(node):
             return "its input is float"
-        return "its neighbours are float" if node.name in self.flow.kernels.int8_ops else "int8 only on request"
+        return "its neighbours are float" if self._has_kernel(node) else "int8 only on request"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from qat.config.qconfig import Activations, Scheme, Weights
-from qat.config.runtimes import Kernels
+from qat.config.runtimes import DEFAULT_RUNTIME, Kernels
 from qat.engine.intercept.site_lookup import Edge
 from qat.engine.ops.constants import AffineStep
 from qat.engine.ops.op import Weighted
@@ -66,6 +66,8 @@ class Layer:
     groups: int = 1
     #: Whether the op has its channels on other axes than its row says. Calibration then only sets its ranges.
     moves_channels: bool = False
+    #: Whether a dynamic layer gives each row of its input a range of its own.
+    by_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class Site:
     sweeps: tuple[Sweep, ...] = ()
     #: For a batch norm or a ReLU whose status is `fused`: the id of the site that it is fused into.
     fused_into: int | None = None
+    #: For an op of `numerics.gates`: the quantizer of its gate's input, and that of the gate unless it is the result.
+    gate: tuple[int, ...] = ()
 
     @property
     def weighted(self) -> Weighted | None:
@@ -162,6 +166,8 @@ class Plan:
     #: Whether the model calls `torch.autograd.grad` in eval mode.
     takes_gradients: bool = False
     float_share: FloatShare | None = None
+    #: The runtime whose kernels it is made for.
+    runtime: str = DEFAULT_RUNTIME
 
     def rounded_layers(self) -> set[int]:
         """The sites whose result has a range, be it behind the ops that are fused into them."""
@@ -176,9 +182,14 @@ class Plan:
                 WEIGHTED_BY_NAME[site.op].kind,
                 any(self.quantizers[i.quantizer].spec.wide for i in site.inputs),
             )
-            if kernels is None or is_wide or kind not in kernels.int8_layers or len(layer.shape) > kernels.largest_rank:
+            if kernels is None or is_wide or kind == "lookup" or len(layer.shape) > kernels.largest_rank:
                 return False
-            return site.id in rounded or kind in kernels.write_floats
+            # An export writes these two kinds as other layers, in `exporting/capture/convolutions.py`.
+            is_rewritten = layer.groups == 1 and len(layer.shape) <= 4
+            if kind == "transposed_convolution":
+                return is_rewritten and site.id in rounded
+            is_pointwise = kind == "convolution" and is_rewritten and set(layer.shape[2:]) == {1}
+            return site.id in rounded or kind in kernels.write_floats or site.status == "dynamic" or is_pointwise
 
         multiplying = (site for site in self.sites if site.status in ("int8", "dynamic"))
         return {site.id for site in multiplying if site.layer and not has_kernel(site, site.layer)}
@@ -190,4 +201,9 @@ class Plan:
     def quantization(self) -> dict[str, object]:
         """The settings that decide the results, by name. Plans that agree on these can share their ranges."""
         layers = {s.name: (k.shape, k.scheme, k.spec, k.blocks) for s in self.sites if (k := s.layer)}
-        return {"the target": self.target, **layers, **{q.name: q.spec for q in self.quantizers}}
+        return {
+            "the runtime": self.runtime,
+            "the target": self.target,
+            **layers,
+            **{q.name: q.spec for q in self.quantizers},
+        }

@@ -12,7 +12,7 @@ from torch import nn
 from qat.config.mapping import QConfigMapping
 from qat.config.names import lineage
 from qat.config.qconfig import Activations, QConfig, Weights
-from qat.config.runtimes import PLANNED_FOR, RUNTIMES, Kernels
+from qat.config.runtimes import Kernels, kernels_of
 from qat.config.targets import target_named
 from qat.engine.planning.equalization import with_factors
 from qat.engine.planning.float_share import float_share
@@ -22,13 +22,20 @@ from qat.engine.planning.placement import Placement
 from qat.engine.planning.plan import Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
 from qat.engine.planning.recurrent import plan_recurrence
 from qat.engine.planning.rules import Choice, Rules
+from qat.engine.planning.unsupported import require_held
 from qat.engine.tracing.graph import Graph, Node, Value
+from qat.numerics.gates import GATE_RANGE, GATES
 from qat.support.errors import ConfigError
 from qat.support.torch_private import own_parameters
 
 
 def make_plan(
-    graph: Graph, modules: dict[str, nn.Module], mapping: QConfigMapping, target: str, roots: tuple[str, ...]
+    graph: Graph,
+    modules: dict[str, nn.Module],
+    mapping: QConfigMapping,
+    runtime: str,
+    target: str,
+    roots: tuple[str, ...],
 ) -> Plan:
     """Decides how each traced op runs.
 
@@ -36,13 +43,16 @@ def make_plan(
         graph: What tracing found.
         modules: The modules under the roots, by name.
         mapping: The user's rules.
+        runtime: The name of the runtime, whose kernels decide what is int8.
         target: The name of the CPU kind, which limits the weights.
         roots: The submodules that are prepared.
     """
-    kernels = RUNTIMES[PLANNED_FOR].kernels
-    assert kernels is not None
+    kernels = kernels_of(runtime)
     plan = _Planner(graph, modules, mapping, target, kernels).plan(roots)
-    return replace(plan, takes_gradients=graph.takes_gradients, float_share=float_share(graph, plan, kernels))
+    if not kernels.holds_all_schemes:
+        require_held(graph, plan, runtime)
+    share = float_share(graph, plan, kernels)
+    return replace(plan, takes_gradients=graph.takes_gradients, float_share=share, runtime=runtime)
 
 
 class _Planner:
@@ -113,6 +123,14 @@ class _Planner:
         useful = self.flow.useful_range(group.tail)
         return self._add(Quantizer(f"{self.names[head]} output", head.module, spec, floor, ceiling, useful))
 
+    def _gate(self, node: Node) -> tuple[int, ...]:
+        if node.name not in self.kernels.gated:
+            return ()
+        gate = GATES[node.name]
+        ranges = {"gate input": gate.input_range, **({"gate": GATE_RANGE} if gate.multiplies else {})}
+        specs = {name: Activations(fixed_range=bounds) for name, bounds in ranges.items()}
+        return tuple(self._add(Quantizer(f"{self.names[node]} {n}", node.module, spec)) for n, spec in specs.items())
+
     def _arriving_grid(self, values: set[Value]) -> int | None:
         """The quantizer whose grid these values are on already, if there is one."""
         origins = self.flow.origins(values)
@@ -156,6 +174,7 @@ class _Planner:
                 assert spec is not None and node.weight is not None
                 fold, weight = self._fold(self.flow.groups[node]), node.weight
                 layout: Any = {"groups": weight.groups, "moves_channels": weight.moves_channels}
+                layout["by_row"] = self.kernels.dynamic_by_row and self._scheme(node) == "dynamic"
                 layers[node] = Layer(name, weight.shape, self._scheme(node), spec, weight.left, fold, **layout)
         return layers
 
@@ -198,7 +217,7 @@ class _Planner:
     def _group_sites(self, group: Group, layers: dict[Node, Layer]) -> dict[Node, Site]:
         head, layer = group.head, layers.get(group.head)
         if head in self.placement.static:
-            site = self._site(head, "int8", inputs=self._inputs(head), layer=layer)
+            site = self._site(head, "int8", inputs=self._inputs(head), layer=layer, gate=self._gate(head))
         elif layer is not None:
             site = self._site(head, layer.scheme, layer=layer)  # type: ignore[arg-type]
         else:

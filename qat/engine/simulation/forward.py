@@ -1,12 +1,13 @@
 """One forward pass of a prepared model: finds each op's site in the plan, and gives the work to a handler."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from qat.engine.intercept.mode import ON_A_PARAMETER, Frame, Walker
+from qat.engine.intercept.mode import ON_A_PARAMETER, Walker
 from qat.engine.intercept.places import here
 from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
@@ -19,6 +20,7 @@ from qat.engine.planning.plan import Fold, Site
 from qat.engine.simulation.handler import Handler, Memory
 from qat.engine.simulation.state import QuantizationState
 from qat.numerics.batch_norm import synchronized_batch_norm
+from qat.numerics.gates import gated
 from qat.support.distributed import many_ranks
 from qat.support.errors import UnknownSiteError
 from qat.support.torch_private import BatchNorm, forward_hooks, forward_pre_hooks
@@ -60,18 +62,11 @@ class ForwardPass(Walker):
         again.reached, again.carried = copy.copy(self.reached), list(self.carried)
         return again
 
-    def _advance(self, frame: Frame, label: str) -> int | None:
-        """The id of the site or call that comes next in this frame under that label. None if the plan has none."""
-        found = None if frame.state is None else self.index.flow.follow(frame.state, frame.training, label)
-        if found is not None:
-            frame.state = found
-        return found
-
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
         if self.frame is None:
             call = self.index.entries.get(scope.key)
         else:
-            call = self._advance(self.frame, module_label(scope.key))
+            call = self.frame.advance(self.index.flow, module_label(scope.key))
             if call is None and isinstance(scope.module, nn.RNNCellBase):
                 call = self.index.entries.get(scope.key)  # The example may have run its loop only once.
         return call, self.index.wholes.get(scope.key)
@@ -89,7 +84,7 @@ class ForwardPass(Walker):
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
         frame = self.frame
         assert frame is not None
-        id = self._advance(frame, label)
+        id = frame.advance(self.index.flow, label)
         if id is None:
             self._require_harmless(frame.scope.name, arguments.op, label)
         site = None if id is None else self.index.active.get(id)
@@ -136,7 +131,7 @@ class ForwardPass(Walker):
         else:
             if in_place and not op.fresh:
                 arguments.set("input", arguments.get("input").clone())  # The op's backward reads its result.
-            result = self._compute(site, function, arguments)
+            result = self._gated(site, arguments) if site.gate else self._compute(site, function, arguments)
             if site.output is not None:
                 memory: Memory = "shared"
                 if op.fresh:
@@ -145,6 +140,11 @@ class ForwardPass(Walker):
 
         handler.after_site(site, result)
         return result if target is None or result is target else handler.write_back(target, result)
+
+    def _gated(self, site: Site, arguments: Arguments) -> Tensor:
+        first, last = (functools.partial(self.handler.activation, site.gate[end]) for end in (0, -1))
+        is_equalized = site.inputs[0].quantizer in self.state.adjustments.factors
+        return gated(site.op, arguments.get("input"), is_equalized, first, last)
 
     def _compute(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:
         if arguments.op.role == "batch_norm":

@@ -122,11 +122,14 @@ def simulated_bias(operands: Operands) -> Tensor | None:
     return bias if bias is None or scale is None else weights.fake_quantize_bias(bias, scale)
 
 
+def simulated_input(layer: Layer, x: Tensor) -> Tensor:
+    """A dynamic layer rounds its input itself."""
+    return fake_quantize_dynamically(x, layer.by_row) if layer.scheme == "dynamic" and x.numel() else x
+
+
 def simulate(layer: Layer, call: LayerCall, operands: Operands) -> Tensor:
     """The layer's output, computed in float from fake-quantized operands."""
-    dynamic = layer.scheme == "dynamic" and call.input.numel() > 0
-    input = fake_quantize_dynamically(call.input) if dynamic else call.input
-    return call.run(input, simulated_weight(layer, operands), simulated_bias(operands))
+    return call.run(simulated_input(layer, call.input), simulated_weight(layer, operands), simulated_bias(operands))
 
 
 def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Tensor | None) -> Tensor | None:
@@ -141,6 +144,7 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
         or scale is None
         or not (call.is_product or geometry)
         or call.groups > 1
+        or layer.by_row
     ):
         return None
     if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):

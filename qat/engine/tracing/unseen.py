@@ -46,19 +46,13 @@ class Decoys(Walker):
     def begin(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._unmasked(self.within(self.enter, scope, args, kwargs))
 
-    def _advance(self, label: str) -> int | None:
-        frame = self.frame
-        assert frame is not None
-        found = None if frame.state is None else self.graph.flow.follow(frame.state, frame.training, label)
-        frame.state = frame.state if found is None else found
-        return found
-
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
-        id = self.entries.get(scope.name) if self.frame is None else self._advance(module_label(scope.key))
+        frame = self.frame
+        id = self.entries.get(scope.name) if frame is None else frame.advance(self.graph.flow, module_label(scope.key))
         return id, None if id is None else self.graph.calls[id].whole
 
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
-        is_chosen = self._advance(label) in self.layers
+        is_chosen = self.frame is not None and self.frame.advance(self.graph.flow, label) in self.layers
         result = self.passing(function, None, arguments.args, arguments.kwargs)
         if not is_chosen:
             return result

@@ -53,6 +53,8 @@ class Captured:
     doubtful: list[Guard] = field(default_factory=list)
     #: The dimensions in a guard that cannot be written as an expression. The file is right only with these fixed.
     inexpressible: dict[Dimension, Place] = field(default_factory=dict)
+    #: For a format with fixed sizes: whether `qat.load` may run a larger batch piece by piece.
+    samples_are_independent: bool = False
     #: The runtimes that the check has found wrong.
     wrong_in: list[str] = field(default_factory=list)
 
@@ -60,6 +62,7 @@ class Captured:
         """What the file stores about itself. `steps` has each tap's name in the file."""
         stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.signature), "shapes": self.shapes}
         stored |= {"target": self.target, "weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
+        stored |= {"samples_are_independent": True} if self.samples_are_independent else {}
         return json.dumps({**stored, "conditions": [guard.condition for guard in self.enforced]}, separators=(",", ":"))
 
     def placeholders(self) -> dict[str, torch.fx.Node]:

@@ -11,6 +11,7 @@ from qat.engine.intercept.places import place_of
 from qat.exporting.capture.guards import PLACE
 from qat.support.errors import ExportError, QatError, first_line
 from qat.support.quiet import quietly
+from qat.support.tracing_speed import cuda_looked_for_once, garbage_collector_paused
 
 _BRANCHING = (
     "it branches on a tensor's values, or takes a size from them",
@@ -56,7 +57,7 @@ def cannot_export(cause: str, place: str | None, remedy: str) -> ExportError:
 def exporting() -> Iterator[None]:
     """Silences torch's exporters, and raises an ExportError for whatever they raise."""
     try:
-        with quietly(), redirect_stderr(StringIO()):
+        with quietly(), redirect_stderr(StringIO()), garbage_collector_paused(), cuda_looked_for_once():
             yield
     except QatError:
         raise

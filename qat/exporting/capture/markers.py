@@ -100,9 +100,18 @@ class Marking(Handler):
             divided = marker("Activation", [x], x.shape, quantizer=site.inputs[0].quantizer, absorbed=1)
             slope = 1 / frozen.operands.factors.over(x) if _is_differentiated(x) else None
             x = divided if slope is None else _WithSlope.apply(x, divided, slope)
-        if call.is_product and _is_differentiated(x):
+        if (rewrite := frozen.rewrite) is not None:
+            if rewrite.as_product:
+                rows = x.movedim(1, -1)
+                output = marker("Linear", [rows], (*rows.shape[:-1], shape[0]), **key).movedim(-1, 1)
+            else:
+                bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
+                output = rewrite.convolve(x, marker("Weight", [], shape, **key), bias)
+            output = rewrite.spread(output, x, frozen.layer.shape[0])
+        elif call.is_product and _is_differentiated(x):
             # The backward pass needs the weight too.
-            x = _WithSlope.apply(x, round_to_own_grid(x.detach()), x.new_ones(())) if site.status == "dynamic" else x
+            if site.status == "dynamic":
+                x = _WithSlope.apply(x, round_to_own_grid(x.detach(), frozen.layer.by_row), x.new_ones(()))
             bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
             output = call.run(x, marker("Weight", [], shape, **key), bias)
         elif call.is_product:

@@ -1,11 +1,12 @@
 """The weights, biases and scales that one eval-mode pass uses, which the file will store."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
+from qat.config.runtimes import kernels_of
 from qat.engine.ops.recurrent import RecurrentCall, SweepTensors
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site, Sweep
@@ -13,6 +14,7 @@ from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import Operands, simulate, without_factors
+from qat.exporting.capture.convolutions import Rewrite, rewrite_of
 from qat.numerics.activations import Factors
 from qat.numerics.grid import to_integers
 from qat.numerics.weights import entry_scales, group_multiples, per_group
@@ -30,6 +32,8 @@ class FrozenLayer:
     axis: int = 0
     #: The equalization factors of its output's channels, which its scales absorb.
     divisors: Tensor | float = 1.0
+    #: How a convolution is written as another layer. The operands are then that layer's.
+    rewrite: Rewrite | None = None
 
     @property
     def float_weight(self) -> Tensor:
@@ -114,14 +118,26 @@ class Freezing(Wrapper):
 
     def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
         self.quantizing, self.frozen, self.executions = Quantizing(simulation), frozen, executions
+        self.rounded_layers = simulation.plan.rounded_layers()
         super().__init__(self.quantizing)
+
+    def _rewrite(self, site: Site, call: LayerCall, operands: Operands) -> Rewrite | None:
+        plan = self.quantizing.state.plan
+        if call.is_product or operands.bias_scale is None or plan.takes_gradients:
+            return None
+        rewrite = rewrite_of(call, site.id in self.rounded_layers)
+        writes_floats = "convolution" in kernels_of(plan.runtime).write_floats
+        return None if writes_floats and call.row.kind == "convolution" else rewrite
 
     def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         assert site.layer is not None
         operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
-        self.frozen.layers[site.id, self.executions[site.id]] = FrozenLayer(site, site.layer, operands, may_fold, axis)
+        frozen = FrozenLayer(site, site.layer, operands, may_fold, axis)
+        if (rewrite := self._rewrite(site, call, operands)) is not None:
+            frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite)
+        self.frozen.layers[site.id, self.executions[site.id]] = frozen
         self.executions[site.id] += 1
         return LayerOutput(simulate(site.layer, call, operands), may_fold)
 

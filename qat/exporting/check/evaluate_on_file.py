@@ -19,6 +19,9 @@ from qat.support.examples import Example, batch_size
 from qat.support.overriding import overriding
 from qat.support.pytree import map_tensors
 
+#: With fixed sizes, each other size in the evaluation takes an export of its own.
+_MOST_SIZES = 3
+
 
 class _Method(nn.Module):
     def __init__(self, module: nn.Module, method: str) -> None:
@@ -77,10 +80,16 @@ class Serving:
         files = self.files.setdefault(callee, [])
         for file in files:
             try:
-                file.runtime.signature.feeds(example)
+                file.runtime.inputs(example) if file.format.fixes_sizes else file.runtime.signature.feeds(example)
             except ExportError:
                 continue
             return file
+        if self.shipped.format.fixes_sizes and len(files) > _MOST_SIZES:
+            raise ExportError(
+                f"A {self.shipped.format.suffix} file has fixed sizes, {self.shipped.runtime.shapes}, and the "
+                f"evaluation calls the model with more than {_MOST_SIZES} others. "
+                "Pad or resize its inputs to the example's."
+            )
         module = self.replica.get_submodule(callee[0])
         part = module if callee[1] == "forward" else _Method(module, callee[1])
         path = self.folder / f"part_{sum(map(len, self.files.values()))}{self.shipped.format.suffix}"

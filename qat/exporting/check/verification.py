@@ -17,6 +17,7 @@ from qat.exporting.check.evaluate_on_file import Serving
 from qat.exporting.check.task import Task, score, with_original
 from qat.exporting.formats import NO_KERNELS, open_in
 from qat.exporting.interface.boundary import as_in_file
+from qat.exporting.interface.loaded_model import UNDELEGATED
 from qat.exporting.report import FORMAT_VERSION, VARIANTS, Report
 from qat.exporting.steps import Steps
 from qat.exporting.write import Candidate
@@ -152,7 +153,10 @@ class Verification:
             notes.append(NO_KERNELS if runtime == "torch" else f"{runtime} has no int8 kernels.")
         elif times["int8"] > times["float"]:
             notes.append(latency.why_slower(candidate.file.simulation.plan, checked["ops"], times))
-        if (0, 0) not in candidate.captured.free:
+        if left := checked["ops"].get(UNDELEGATED):
+            listed = ", ".join(f"{count} {op}" for op, count in left.items())
+            notes.append(f"XNNPACK does not take these ops, so they run on {runtime}'s slower kernels: {listed}.")
+        if (0, 0) not in candidate.captured.free and not candidate.file.format.fixes_sizes:
             reasons = next(iter(candidate.fixed_axes().values()))
             notes += [f"The first input's first dimension is fixed: {reason}." for reason in list(reasons.values())[:1]]
         if self.task and not self.serving.samples:
@@ -170,7 +174,8 @@ class Verification:
 
     def report(self, name: str) -> Report:
         """Checks the file, whose name is `name`. The first runtime gives the verdict; a later failure is only noted."""
-        first, *others = self.ranks.share(self.serving.shipped.format.chosen(self.limits.runtimes))
+        file = self.serving.shipped
+        first, *others = self.ranks.share(file.format.chosen(self.limits.runtimes, file.simulation.plan.runtime))
         runtimes = {first: self._check_in(first)}
         for runtime in others if runtimes[first]["passed"] else ():
             try:
@@ -223,6 +228,7 @@ class Verification:
             "float_share": file.simulation.plan.float_share and asdict(file.simulation.plan.float_share),
             "skipped_updates": file.simulation.skipped_updates(),
             "target": file.simulation.plan.target,
+            "planned_for": file.simulation.plan.runtime,
             "runtime": f"{first} {main['version']}, {torch.get_num_threads()} threads",
             "runtimes": runtimes,
             "fastest_runtime": min(times, key=times.__getitem__, default=None),

@@ -24,6 +24,8 @@ FORMAT_VERSION = 2
 METADATA_KEY = "qat"
 #: Op counts by what they compute in: `int8`, `float` and `conversions`.
 OpCounts = dict[str, dict[str, int]]
+#: A runtime with a delegate lists under this key, once more, the ops that run on its own slow kernels.
+UNDELEGATED = "undelegated"
 #: By input: a number for each fixed size, and a name for each free one.
 Shapes = dict[str, list[int | str]]
 
@@ -43,7 +45,7 @@ def counted(ops: Iterable[tuple[str, str]]) -> OpCounts:
     """From pairs of (`int8`, `float` or `conversions`, the op's name). The most frequent ops come first."""
     counts: dict[str, Counter[str]] = {"int8": Counter(), "float": Counter(), "conversions": Counter()}
     for kind, name in ops:
-        counts[kind][name] += 1
+        counts.setdefault(kind, Counter())[name] += 1
     return {kind: dict(counter.most_common()) for kind, counter in counts.items()}
 
 
@@ -59,6 +61,8 @@ class LoadedModel(ABC):
 
     #: The runtime's version, for the report.
     version: str
+    #: If the file has a fixed batch size, and `run` splits any other batch: that size.
+    piece_size: int | None = None
 
     def __init__(self, path: Path, stored: str | None) -> None:
         if not stored:

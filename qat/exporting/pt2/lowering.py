@@ -1,6 +1,7 @@
 """Replaces the marker nodes with torch's own ops, so that the program needs no other package."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,40 +14,37 @@ from qat.engine.simulation.weighted import simulated_bias
 from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.markers import read_marker
 from qat.exporting.capture.operands import FrozenLayer
+from qat.exporting.pt2.equalization import Execution, absorb_factors
+from qat.exporting.pt2.marked import copy_of
 from qat.exporting.pt2.recurrent import run_recurrence
 from qat.exporting.pt2.taps import tap
 from qat.numerics.activations import round_to_own_grid
 from qat.numerics.grid import HIGHEST, to_integers
 from qat.numerics.weights import per_row, to_float16
 
+Layers = dict[Execution, FrozenLayer]
+
 
 class _Walk(fx.Interpreter):
     def __init__(self, marked: fx.GraphModule, lowering: "FloatLowering") -> None:
         super().__init__(marked)
         self.lowering = lowering
-        #: By id, for a tensor that is known to lie on a grid: (itself, the quantizer, itself without factors).
-        self.rounded: dict[int, tuple[Tensor, int, Tensor]] = {}
 
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         return self.lowering.kept(target) if target in self.lowering.names else super().get_attr(target, args, kwargs)
 
     def run_node(self, node: fx.Node) -> Any:
         if (marker := read_marker(node)) is None:
-            return super().run_node(node)
+            return self.lowering.after(node, super().run_node(node))
         (kind, attributes), lowering = marker, self.lowering
         inputs: Any = self.map_nodes_to_values(node.args[0], node)
         if kind == "Activation":
-            return lowering.activation(inputs[0], **attributes)
+            return lowering.activation(inputs[0], attributes["quantizer"])
         if kind == "Recurrent":
             return run_recurrence(lowering, attributes["execution"], inputs)
         if kind == "Tap":
-            x = inputs[0]
-            if lowering.quantizes:
-                tap(self.rounded[id(x)][2] if attributes["rounded"] else x, lowering.taps[attributes["index"]])
-            return x
-        return getattr(lowering, kind.lower())(
-            lowering.frozen.layers[attributes["site"], attributes["execution"]], *inputs
-        )
+            return lowering.tap(inputs[0], lowering.taps[attributes["index"]])
+        return getattr(lowering, kind.lower())(lowering.layers[attributes["site"], attributes["execution"]], *inputs)
 
 
 class FloatLowering(nn.Module):
@@ -54,15 +52,18 @@ class FloatLowering(nn.Module):
 
     quantizes = False
 
-    def __init__(self, marked: fx.GraphModule, captured: Captured) -> None:
+    def __init__(self, marked: fx.GraphModule, captured: Captured, layers: Layers | None = None) -> None:
         super().__init__()
         frozen = self.frozen = captured.frozen
+        self.layers = layers or frozen.layers
+        #: By id, for a tensor that is known to lie on a grid: itself, the quantizer, and what stands for its integers.
+        self.rounded: dict[int, tuple[Tensor, int, Tensor]] = {}
         self.taps, self.walk = captured.taps, _Walk(marked, self)
         self.names: dict[Any, str] = {}
         for node in marked.graph.find_nodes(op="get_attr"):
             if isinstance(value := self.walk.fetch_attr(node.target), Tensor):
                 self.keep(node.target, value)
-        for layer in frozen.layers.values():
+        for layer in self.layers.values():
             self.keep_layer(layer)
         for recurrence in frozen.recurrences:
             for layer in recurrence.matrices.values():
@@ -95,10 +96,17 @@ class FloatLowering(nn.Module):
         try:
             return self.walk.run(*tensors, enable_io_processing=False)
         finally:
-            self.walk.rounded.clear()
+            self.rounded.clear()
 
-    def activation(self, x: Tensor, quantizer: int, absorbed: int = 0) -> Tensor:
+    def activation(self, x: Tensor, quantizer: int) -> Tensor:
         return x
+
+    def tap(self, x: Tensor, key: str) -> Tensor:
+        return x
+
+    def after(self, node: fx.Node, result: Any) -> Any:
+        """What stands for the result of a node that is no marker."""
+        return result
 
     def weight(self, layer: FrozenLayer) -> Tensor:
         weight, scale = self.kept((id(layer), "weight")).float(), self.kept((id(layer), "scale"))
@@ -112,47 +120,50 @@ class FloatLowering(nn.Module):
         rows, scale = F.embedding(ids, self.kept((id(layer), "weight"))).float(), self.kept((id(layer), "scale"))
         return rows if scale is None else rows * F.embedding(ids, scale)
 
+    def on_own_grid(self, x: Tensor, layer: FrozenLayer) -> Tensor:
+        return round_to_own_grid(x, layer.layer.by_row)
+
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         dynamic = self.quantizes and layer.layer.scheme == "dynamic"
-        x, weight = round_to_own_grid(x) if dynamic else x, self.weight(layer)
+        x, weight = self.on_own_grid(x, layer) if dynamic else x, self.weight(layer)
         return F.linear(x, weight, self.bias(layer)) if layer.layer.groups == 1 else stacked_linear(x, weight)
 
 
 class Int8Lowering(FloatLowering):
+    """Holds the integers, and spells all rounding in arithmetic."""
+
     quantizes = True
 
     def __init__(self, marked: fx.GraphModule, captured: Captured, simulation: Simulation) -> None:
-        super().__init__(marked, captured)
-        self.grids, self.factors = (
-            simulation.ranges.grids()[0][:, : HIGHEST + 1].tolist(),
-            simulation.adjustments.factors,
-        )
-        for quantizer, factors in self.factors.items():
-            self.keep(("factors", quantizer), factors.values)
-            self.keep(("inverse", quantizer), 1 / factors.values)
+        grids = simulation.ranges.grids()[0][:, : HIGHEST + 1].tolist()
+        divisors = absorb_factors(marked := copy_of(marked), simulation)
+        self.arrange(marked, grids)
+        layers = {key: replace(each, divisors=divisors.get(key, 1.0)) for key, each in captured.frozen.layers.items()}
+        super().__init__(marked, captured, layers)
+        self.grids = grids
+
+    def arrange(self, marked: fx.GraphModule, grids: list[list[float]]) -> None:
+        """Rewrites the graph into the patterns that a runtime fuses. Inductor needs none."""
 
     def keep_layer(self, layer: FrozenLayer) -> None:
-        weight, scale = layer.operands.weight, layer.operands.scale
+        weight, scale, bias = layer.operands.weight, layer.operands.scale, simulated_bias(layer.operands)
         if scale is None:
             self.keep((id(layer), "weight"), to_float16(weight))
         else:
             self.keep((id(layer), "weight"), layer.row_integers().to(torch.int8))
-            self.keep((id(layer), "scale"), per_row(scale, weight))
-        self.keep((id(layer), "bias"), simulated_bias(layer.operands))
+            self.keep((id(layer), "scale"), per_row(scale / layer.divisors, weight))
+        self.keep((id(layer), "bias"), None if bias is None else bias / layer.divisors)
 
     def on_grid(self, x: Tensor, quantizer: int) -> Tensor:
         scale, lowest, highest = self.grids[quantizer]
         return to_integers(x, scale, lowest, highest) * scale
 
-    def activation(self, x: Tensor, quantizer: int, absorbed: int = 0) -> Tensor:
-        def times(y: Tensor, which: str) -> Tensor:
-            factors = self.factors.get(quantizer)
-            return y if factors is None else y * factors._replace(values=self.kept((which, quantizer))).over(y)
+    def activation(self, x: Tensor, quantizer: int) -> Tensor:
+        if self.rounded.get(id(x), (x, None))[1] != quantizer:
+            x = self.on_grid(x, quantizer)
+            self.rounded[id(x)] = x, quantizer, x
+        return x
 
-        rounded = self.walk.rounded
-        _, known, scaled = rounded.get(id(x), (x, None, x))
-        if known != quantizer:
-            scaled = self.on_grid(times(x, "inverse"), quantizer)
-            x = times(scaled, "factors")
-            rounded[id(x)] = x, quantizer, scaled
-        return scaled if absorbed else x
+    def tap(self, x: Tensor, key: str) -> Tensor:
+        tap(x, key)
+        return x

@@ -2,7 +2,6 @@
 
 import inspect
 import io
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +17,8 @@ from qat.exporting.capture.failures import exporting
 from qat.exporting.interface.loaded_model import METADATA_KEY
 from qat.exporting.pt2 import guards, taps
 from qat.exporting.pt2.lowering import FloatLowering, Int8Lowering
+from qat.exporting.pt2.marked import drop_dead_code, marked_module
 from qat.support.pytree import map_tensors, members, tensors_in
-
-#: For an op outside `torch.ops.aten`, which is all that a file may hold: a function that computes it from those.
-LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 def _plain(value: Any) -> Any:
@@ -48,20 +45,8 @@ class _Structured(nn.Module):
         self.forward = forward
 
 
-def _drop_dead_code(module: fx.GraphModule) -> None:
-    """Removes unused nodes and assertions, which would keep the original float weights in the file."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten._assert_tensor_metadata.default):
-        module.graph.erase_node(node)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-
-
 def make_writer(captured: Captured, simulation: Simulation) -> "Pt2Writer":
-    with exporting():
-        # Besides the lowerings, this only removes in-place ops and inlines no_grad and autocast blocks.
-        marked = captured.program.run_decompositions(dict(LOWERINGS)).module(check_guards=False)
-    _drop_dead_code(marked)
-    return Pt2Writer(marked, captured, simulation)
+    return Pt2Writer(marked_module(captured), captured, simulation)
 
 
 @dataclass
@@ -93,7 +78,7 @@ class Pt2Writer:
             module = _Structured(lowering, [*(f"input_{i}" for i in range(len(args))), *kwargs], result).eval()
             program = torch.export.export(module, args, kwargs, dynamic_shapes=free, strict=False)
             steps = taps.take_notes(program.graph)
-            _drop_dead_code(program.graph_module)
+            drop_dead_code(program.graph_module)
             computed = {node.name for node in program.graph.nodes if node.op != "placeholder"}
             metadata = captured.metadata({key: name for key, name in steps.items() if name in computed})
             guards.enforce(program, captured)

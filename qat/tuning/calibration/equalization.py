@@ -10,6 +10,7 @@ from qat.engine.planning.plan import Site
 from qat.engine.simulation.simulation import Simulation
 from qat.numerics.activations import as_observed
 from qat.numerics.fitting.equalization import Channels, Reader, best_factors
+from qat.numerics.gates import on_factor_grid
 from qat.support.distributed import over_ranks
 from qat.tuning.calibration.measuring import by_channel
 
@@ -64,9 +65,10 @@ class ChannelStatistics:
                     Channels(-negated_low, high, variance, intervals, readers.get(index, ()))
                 )
         chosen = [self.grids.new_ones(size) for size in self.plan.factor_groups]
+        has_gates = any(site.gate for site in self.plan.sites)
         for group, activations in members.items():
             if (factors := best_factors(activations)) is not None:
-                chosen[group] = factors
+                chosen[group] = on_factor_grid(factors) if has_gates else factors
         over_ranks(chosen, dist.ReduceOp.MIN)  # A rank knows the weights of only the branches that it took.
         return {group: factors for group, factors in enumerate(chosen) if factors.min() < 1}
 

@@ -1,0 +1,1 @@
+"""Files for phones and Arm boards: `.tflite` for LiteRT and `.pte` for ExecuTorch. Both run on XNNPACK."""
