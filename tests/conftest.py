@@ -11,6 +11,8 @@ import torch
 
 import qat  # noqa: F401  (switches the libraries' telemetry off before any test imports them)
 
+gc.set_threshold(100_000)  # Full collections would take a quarter of the time of imports and of tracing.
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
@@ -30,12 +32,26 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True, scope="session")
 def quicker_exports():
-    """torch builds the same table of ONNX ops for every export, and full collections walk all that was imported."""
+    """torch builds the same two tables of ops for every export, and full collections walk all that was imported."""
+    from torch._export import utils
     from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     from qat.exporting.check import latency
 
     gc.freeze()
     table = mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
-    with table, mock.patch.object(latency, "_RUNS", 3):  # No test depends on a timing.
+    composites = mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
+    with table, composites, mock.patch.object(latency, "_RUNS", 3):  # No test depends on a timing.
         yield
+
+
+@pytest.fixture(autouse=True)
+def first_runtime_only(request, monkeypatch):
+    """An export is checked in every installed runtime, but only the first gives the verdict that most tests read."""
+    from qat.exporting.formats import Format
+
+    def chosen(self, runtimes, planned_for="", usual=Format.chosen):
+        return usual(self, runtimes, planned_for)[: None if runtimes else 1]
+
+    if not request.node.get_closest_marker("every_runtime"):
+        monkeypatch.setattr(Format, "chosen", chosen)

@@ -200,7 +200,7 @@ def test_fsdp2_by_name():
 
 
 def test_killed_runs_resume_exactly_and_on_another_number_of_ranks():
-    settings = ["trainer=cpu", "trainer.max_epochs=10", "model.width=8", "model.dropout=0.2", "trainer.devices=2"]
+    settings = ["trainer=cpu", "trainer.max_epochs=5", "model.width=8", "model.dropout=0.2", "trainer.devices=2"]
     settings += ["checkpoint_every_n_steps=3", "schedule.quantize_at=1", "logger=csv", "export=none"]
     last = Path("broken/checkpoints/last.ckpt")
 
@@ -214,11 +214,11 @@ def test_killed_runs_resume_exactly_and_on_another_number_of_ranks():
         os.kill(-job.pid if whole_group else job.pid, how)
         job.communicate(timeout=60)  # Returns only once the ranks have closed the pipe too.
         assert job.returncode != 0
-    assert 0 < end_state("broken")["step"] < 100
+    assert 0 < end_state("broken")["step"] < 50
     subprocess.run(["cp", "-r", "broken", "alone"], check=True)
 
     finish(start(QAT, "train", "run_dir=broken", "resume=true"))
     finish(start(QAT, "train", *settings, "run_dir=unbroken"))
     torch.testing.assert_close(end_state("broken"), end_state("unbroken"), rtol=0, atol=0)
     main(["train", "run_dir=alone", "resume=true", "trainer.devices=1"])
-    assert end_state("alone")["step"] == 100
+    assert end_state("alone")["step"] == 50

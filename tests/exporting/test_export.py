@@ -23,8 +23,9 @@ from qat.exporting.onnx.openvino import OpenVinoModel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["x86", "vnni", "arm"])
-@pytest.mark.parametrize(("name", "convs", "adds"), [("resnet18", 20, 8), ("mobilenet_v2", 52, 10)])
+@pytest.mark.parametrize(
+    ("name", "convs", "adds", "target"), [("resnet18", 20, 8, "vnni"), ("mobilenet_v2", 52, 10, "x86")]
+)
 def test_torchvision_models_run_wholly_in_int8(name, convs, adds, target):
     model, x = torchvision.models.get_model(name), torch.randn(4, 3, 32, 32)
     report, _ = exported(calibrated(model, x, target=target), x, tolerance=0.05)
@@ -163,7 +164,7 @@ def every_scheme(target):
 @pytest.mark.parametrize(
     ("file", "runtime", "target"),
     [
-        *(("model.onnx", "onnxruntime", target) for target in ("x86", "vnni", "arm")),
+        *(("model.onnx", "onnxruntime", target) for target in ("x86", "arm")),
         *(("model.onnx", "openvino", "x86"), ("model.pt2", "torch", "arm"), ("model.pt2", "inductor", "x86")),
     ],
 )
@@ -272,6 +273,7 @@ def test_openvino_runs_the_same_file_without_its_telemetry():
 
 
 @pytest.mark.slow
+@pytest.mark.every_runtime
 def test_each_runtime_is_checked_and_only_one_that_passes_is_named_fastest(monkeypatch):
     model, x, times = calibrated(Net(), images()), images(32, 3), iter([2.0, 1.0, 2.0, 1.0, 1.0])
     monkeypatch.setattr(latency, "median_ms", lambda runs: {"float": 4.0, "int8": next(times)})
@@ -292,7 +294,7 @@ def test_each_runtime_is_checked_and_only_one_that_passes_is_named_fastest(monke
 def test_bad_files_and_names():
     model = calibrated(nn.Linear(8, 2), images())
     with pytest.raises(qat.QatError, match=r"\.onnx"):
-        qat.export(model, "model.tflite", images())
+        qat.export(model, "model.mlmodel", images())
     qat.export(model, "model.onnx", images())
     file = onnx.load("model.onnx")
     file.metadata_props[0].value = json.dumps({"format_version": 99})

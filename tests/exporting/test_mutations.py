@@ -307,6 +307,7 @@ def test_a_pt2_file_with_scales_two_percent_off_fails(name, runtime, monkeypatch
     assert name == "lstm" or len(error.value.report.steps["failing"]) == 1
 
 
+@pytest.mark.every_runtime
 def test_a_runtime_that_the_check_found_wrong_is_refused_by_load(monkeypatch):
     model, x, _ = transformer()
     with monkeypatch.context() as patch:

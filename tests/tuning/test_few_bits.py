@@ -62,6 +62,7 @@ def test_ranges_learn_in_an_optimizer_that_was_built_first_and_take_no_weight_de
 
 @pytest.mark.parametrize("scheme", ["static", "dynamic", "weight_only"])
 @pytest.mark.parametrize("group_size", [None, 32])
+@pytest.mark.every_runtime
 def test_four_bit_weights_are_packed_and_run_on_int8_kernels(scheme, group_size):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(16, 256)
     calibrated(model, x, mapping=getattr(qat.QConfig, scheme)(weight_bits=4, group_size=group_size))
@@ -86,6 +87,7 @@ def test_groups_follow_inputs_of_different_size():
 
 
 @pytest.mark.slow
+@pytest.mark.every_runtime
 def test_activations_from_4_to_16_bits():
     model, x, errors = Net().eval(), images(32), []
     for bits in (4, 6, 12, 16):

@@ -101,13 +101,14 @@ class Marking(Handler):
             slope = 1 / frozen.operands.factors.over(x) if _is_differentiated(x) else None
             x = divided if slope is None else _WithSlope.apply(x, divided, slope)
         if (rewrite := frozen.rewrite) is not None:
+            assume(x.shape[1] == frozen.layer.shape[1])
             if rewrite.as_product:
-                rows = x.movedim(1, -1)
-                output = marker("Linear", [rows], (*rows.shape[:-1], shape[0]), **key).movedim(-1, 1)
+                output = rewrite.multiply(x, lambda rows: marker("Linear", [rows], (rows.shape[0], shape[0]), **key))
             else:
                 bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
                 output = rewrite.convolve(x, marker("Weight", [], shape, **key), bias)
-            output = rewrite.spread(output, x, frozen.layer.shape[0])
+            # The model may view the result, as it could a convolution's.
+            output = rewrite.spread(output, x, frozen.layer.shape[0]).contiguous()
         elif call.is_product and _is_differentiated(x):
             # The backward pass needs the weight too.
             if site.status == "dynamic":

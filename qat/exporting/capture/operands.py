@@ -123,11 +123,9 @@ class Freezing(Wrapper):
 
     def _rewrite(self, site: Site, call: LayerCall, operands: Operands) -> Rewrite | None:
         plan = self.quantizing.state.plan
-        if call.is_product or operands.bias_scale is None or plan.takes_gradients:
+        if site.layer is None or call.is_product or operands.bias_scale is None or plan.takes_gradients:
             return None
-        rewrite = rewrite_of(call, site.id in self.rounded_layers)
-        writes_floats = "convolution" in kernels_of(plan.runtime).write_floats
-        return None if writes_floats and call.row.kind == "convolution" else rewrite
+        return rewrite_of(call, site.layer, site.id in self.rounded_layers, kernels_of(plan.runtime))
 
     def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         assert site.layer is not None

@@ -4,7 +4,7 @@ Both converters take an op as int8 only if each of its operands comes from a deq
 straight into a quantize op.
 """
 
-import functools
+import operator
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ _KERNELS = {"mean", "Linear", "conv1d", "conv2d"}
 CONSTANT_SCALE = "qat_scale"
 
 
-def _nodes(module: fx.GraphModule, *names: str) -> list[fx.Node]:
+def _nodes(module: fx.GraphModule, *names: str) -> list[Any]:
     return [node for node in module.graph.nodes if op_name(node) in names]
 
 
@@ -33,7 +33,7 @@ def _constant_operand(module: fx.GraphModule, node: Any) -> Tensor | None:
     """The second operand of an add or a mul, if it is a number or a stored tensor."""
     other = node.args[1] if op_name(node) in ("add", "mul") and len(node.args) == 2 and not node.kwargs else None
     if isinstance(other, fx.Node):
-        return functools.reduce(getattr, str(other.target).split("."), module) if other.op == "get_attr" else None
+        return operator.attrgetter(str(other.target))(module) if other.op == "get_attr" else None
     return torch.tensor(float(other)) if isinstance(other, int | float) else None
 
 
@@ -88,7 +88,7 @@ def _quantize_constants(module: fx.GraphModule) -> None:
         if value is None or any(quantizer_of(each) is None for each in readers(node)):
             continue
         if op_name(node) == op_name(x) == "mul" and (earlier := _constant_operand(module, x)) is not None:
-            value, x = value * earlier, source(x)  # type: ignore[arg-type]
+            value, x = value * earlier, source(x)
         scale, rank = float(value.max()) / FACTOR_LEVELS, node.meta["val"].dim()
         if quantizer_of(x) is None or value.min() <= 0 or not (value / scale).allclose((value / scale).round(), 1e-5):
             continue
@@ -96,7 +96,7 @@ def _quantize_constants(module: fx.GraphModule) -> None:
             # LiteRT turns a constant to channels-last only if it has all dimensions.
             stored = constant(module, value.detach().float().view(*[1] * (rank - value.dim()), *value.shape))
         stored.meta[CONSTANT_SCALE] = scale
-        node.args, node.target = (_marked_again(x, x, node), stored), getattr(_aten, op_name(node)).Tensor  # type: ignore[arg-type]
+        node.args, node.target = (_marked_again(x, x, node), stored), getattr(_aten, op_name(node)).Tensor
 
 
 def _marked_again(marker: fx.Node, x: fx.Node, reader: fx.Node) -> fx.Node:
@@ -154,7 +154,7 @@ def with_whole_gates(marked: fx.GraphModule) -> fx.GraphModule:
     marked = copy_of(marked)
     for clamp in _nodes(marked, "clamp"):
         shifted = source(clamp)
-        scaled = unmarked(source(shifted)) if op_name(shifted) == "add" and shifted.args[1] == 0.5 else None
+        scaled: Any = unmarked(source(shifted)) if op_name(shifted) == "add" and shifted.args[1] == 0.5 else None
         if clamp.args[1:] == (0.0, 1.0) and op_name(scaled) == "mul" and scaled.args[1] == GATES["hardswish"].slope:
             clamp.target, clamp.args = _aten.hardsigmoid.default, (source(scaled),)
     for product in _nodes(marked, "mul"):

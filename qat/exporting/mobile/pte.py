@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.interface.loaded_model import METADATA_KEY
@@ -13,10 +13,17 @@ from qat.exporting.mobile.lowering import XnnpackLowering, has_kernel
 from qat.exporting.mobile.writer import MobileWriter
 from qat.exporting.pt2.lowering import FloatLowering
 
-_ops = torch.ops.quantized_decomposed
+_aten, _ops = torch.ops.aten, torch.ops.quantized_decomposed
+_COPYING = {_aten.permute.default: _aten.permute_copy.default, _aten.transpose.int: _aten.transpose_copy.int}
 
 
 class _Lowering(XnnpackLowering):
+    def arrange(self, marked: fx.GraphModule, grids: list[list[float]]) -> None:
+        """A reshape after a permuted view would need a copy, which the delegate has only in float."""
+        super().arrange(marked, grids)
+        for node in marked.graph.nodes:
+            node.target = _COPYING.get(node.target, node.target)
+
     def on_own_grid(self, x: Tensor, layer: FrozenLayer) -> Tensor:
         """The delegate turns this pattern into its dynamic kernel, which takes a range for each row."""
         if not has_kernel(layer):

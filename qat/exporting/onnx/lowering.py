@@ -133,6 +133,7 @@ class Int8Lowering(FloatLowering):
         patterns.block_rewrites(graph)
         patterns.block_moves_into_subgraphs(graph)
         patterns.dequantize_once(graph)
+        patterns.keep_adds_out_of_norms(graph)
 
     def stored(self, frozen: FrozenLayer) -> StoredWeight:
         return StoredWeight(frozen, self.plan)

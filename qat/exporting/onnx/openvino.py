@@ -3,7 +3,8 @@
 import functools
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,17 @@ from qat.support.errors import ExportError
 
 #: By default it would run float ops in bf16 on some CPUs, and quantize the inputs of weight-only layers.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+#: A caller that has kept to one size for this many calls is likely to go on, so compiling for it will pay.
+_REPEATS_TO_COMPILE = 200
+Sizes = tuple[torch.Size, ...]
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
 
 
 def _without_fused_lstm(path: Path) -> Path | bytes:
@@ -57,29 +69,55 @@ def _saturates() -> bool:
 
 
 class OpenVinoModel(LoadedModel):
-    """An ONNX file on OpenVINO's CPU device, in fp32 and int8 only."""
+    """An ONNX file on OpenVINO's CPU device, in fp32 and int8 only.
+
+    The first call compiles the file for that call's sizes, which runs faster. Other sizes share a second compilation,
+    until one of them has come so often in a row that it takes the first one's place.
+    """
 
     def __init__(self, path: Path) -> None:
         core, self.version = _openvino()
         self.threads = torch.get_num_threads()
-        try:
-            model = core.read_model(_without_fused_lstm(path))
-            self.compiled = core.compile_model(model, "CPU", {**_SETTINGS, "INFERENCE_NUM_THREADS": self.threads})
-        except Exception as error:
-            raise ExportError(f"OpenVINO cannot load {path} ({' '.join(str(error).split())[-300:]}).") from error
+        with _loading(path):
+            self.model = core.read_model(_without_fused_lstm(path))
         place = ["framework", METADATA_KEY]
-        super().__init__(path, model.get_rt_info(place).astype(str) if model.has_rt_info(place) else None)
+        super().__init__(path, self.model.get_rt_info(place).astype(str) if self.model.has_rt_info(place) else None)
         if not target_named(self.target).saturates and _saturates():
             raise ExportError(
                 f"{path} is for target={self.target!r}, and its weights overflow OpenVINO's kernels on this CPU. "
                 "Load it in onnxruntime, which has exact ones, or quantize for target='x86'."
             )
-        self.per_thread = threading.local()
+        self.lock = threading.Lock()
+        #: By the sizes that it is for, or None for any: the compiled model, and each thread's request.
+        self.compiled: dict[Sizes | None, tuple[Any, threading.local]] = {}
+        self.latest: Sizes | None = None
+        self.repeats = 0
+
+    def _compile(self, sizes: Sizes | None) -> tuple[Any, threading.local]:
+        model = self.model.clone()
+        with _loading(self.path):
+            if sizes is not None:
+                model.reshape({index: list(shape) for index, shape in enumerate(sizes)})
+            settings = {**_SETTINGS, "INFERENCE_NUM_THREADS": self.threads}
+            return _openvino()[0].compile_model(model, "CPU", settings), threading.local()
+
+    def _compiled_for(self, tensors: Sequence[Tensor]) -> tuple[Any, threading.local]:
+        sizes = tuple(x.shape for x in tensors)
+        with self.lock:
+            self.latest, self.repeats = sizes, self.repeats + 1 if sizes == self.latest else 1
+            if sizes not in self.compiled and (not self.compiled or self.repeats == _REPEATS_TO_COMPILE):
+                with suppress(ExportError):  # If the file is at fault, the compilation for any size says so.
+                    self.compiled[sizes] = self._compile(sizes)
+                    self.compiled = {key: each for key, each in self.compiled.items() if key in (None, sizes)}
+            if sizes not in self.compiled and None not in self.compiled:
+                self.compiled[None] = self._compile(None)
+            return self.compiled.get(sizes) or self.compiled[None]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not hasattr(self.per_thread, "request"):
-            self.per_thread.request = self.compiled.create_infer_request()
-        request, arrays = self.per_thread.request, [x.numpy() for x in tensors]
+        compiled, per_thread = self._compiled_for(tensors)
+        if not hasattr(per_thread, "request"):
+            per_thread.request = compiled.create_infer_request()
+        request, arrays = per_thread.request, [x.numpy() for x in tensors]
         if self.threads > 1:
             outputs = request.infer(arrays, share_inputs=True)
         else:
@@ -91,7 +129,7 @@ class OpenVinoModel(LoadedModel):
 
     def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
         ops = []
-        for node in self.compiled.get_runtime_model().get_ordered_ops():
+        for node in self._compiled_for(tensors)[0].get_runtime_model().get_ordered_ops():
             info: Any = node.get_rt_info()
             op, precision = info["layerType"].astype(str), info["runtimePrecision"].astype(str)
             if op in ("FakeQuantize", "Convert", "Reorder"):

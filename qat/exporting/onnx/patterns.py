@@ -161,3 +161,10 @@ def _would_fuse_in_float(node: ir.Node) -> bool:
 def _is_float_layer(node: ir.Node) -> bool:
     weight = node.inputs[1] if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
     return weight is not None and (weight.is_initializer() or weight.meta.get(INT8) is False)
+
+
+def keep_adds_out_of_norms(graph: ir.Graph) -> None:
+    """ONNX Runtime fuses an Add into the layer norm after it, and that kernel takes three times as long as the two."""
+    for node in [node for node in graph if node.op_type == "LayerNormalization"]:
+        if (source := _source(node)) is not None and source.op_type == "Add":
+            source.op_type = "Sum"

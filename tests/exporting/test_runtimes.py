@@ -1,0 +1,117 @@
+"""`runtime=`: the plan for each runtime, and what ONNX Runtime and OpenVINO are given to run fast."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import Lit, Net, Wired, calibrated, exported, images, loader, ranges, relative_error, sites, trainer, uneven
+from torch import nn
+
+import qat
+from qat.engine.simulation.simulation import simulation_of
+from qat.exporting.onnx import openvino
+
+
+def test_each_runtime_gets_its_own_plan():
+    plans = {
+        name: sites(qat.prepare(uneven(nn.SiLU), None, images(), runtime=name))
+        for name in ("onnxruntime", "openvino", "litert")
+    }
+    # OpenVINO fuses the SiLU into the convolution, ONNX Runtime computes it in float, and XNNPACK in int8.
+    assert [plan["0:conv2d"].output is not None for plan in plans.values()] == [True, False, True]
+    assert [plan["1:silu"].status for plan in plans.values()] == ["float", "float", "int8"]
+    assert [plan["7:linear"].output is not None for plan in plans.values()] == [False, False, True]
+    assert [plan["7:linear"].layer.spec.peak for plan in plans.values()] == [63, 63, 127]
+    assert (
+        sites(qat.prepare(Net(), None, images(), runtime="litert", target="x86"))["head:linear"].layer.spec.peak == 63
+    )
+
+
+@pytest.mark.parametrize("activation", [nn.SiLU, nn.Hardswish])
+def test_a_gated_activation_is_float_without_fake_quant_and_keeps_its_equalization(activation):
+    plain, x = uneven(activation), images(64)
+    model = calibrated(copy.deepcopy(plain), x, runtime="litert")
+    unequalized = calibrated(copy.deepcopy(plain), x, runtime="litert", mapping=qat.QConfig.static(equalize=False))
+    assert relative_error(model(x), plain(x)) < 0.6 * relative_error(unequalized(x), plain(x))
+    exported(model, x, tolerance=0.005)
+
+    def gradients(each):
+        return torch.autograd.grad(each.train()(x).square().sum(), each[0].weight)[0]
+
+    assert relative_error(gradients(model), gradients(plain)) < 0.2
+    torch.testing.assert_close(qat.set_phase(model, fake_quant=False)(x), plain(x))
+
+
+def test_xnnpack_gives_each_row_of_a_dynamic_layer_its_own_range():
+    layer, x = nn.Linear(32, 8, bias=False), torch.randn(2, 32) * torch.tensor([[1.0], [1000.0]])
+    errors = {
+        name: relative_error(
+            qat.prepare(copy.deepcopy(layer), qat.QConfig.dynamic(), x, runtime=name)(x)[0], layer(x)[0]
+        )
+        for name in ("onnxruntime", "executorch")
+    }
+    assert errors["executorch"] < 0.02 < 0.5 < errors["onnxruntime"]
+
+
+def test_a_checkpoint_keeps_its_runtime_and_is_refused_by_a_plan_for_another():
+    model = calibrated(uneven(nn.Hardswish), images(), runtime="executorch")
+    restored = qat.restore(uneven(nn.Hardswish), model.state_dict()).eval()
+    assert (ranges(restored), simulation_of(restored).plan.runtime) == (ranges(model), "executorch")
+    assert torch.equal(restored(images()), model(images()))
+    with pytest.raises(qat.QatError, match="they differ at the runtime"):
+        qat.prepare(uneven(nn.Hardswish), None, images(), runtime="litert").load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("model", "mapping", "message"),
+    [
+        (nn.LSTM(8, 4), None, "the recurrent layer"),
+        (nn.Linear(8, 4), qat.QConfig.static(activation_bits=16), "more than 8 bits"),
+        (nn.Linear(8, 4), qat.QConfig.weight_only(), "the scheme weight_only. Make it dynamic"),
+    ],
+)
+def test_what_a_phones_format_cannot_hold_is_refused_by_prepare(model, mapping, message):
+    with pytest.raises(qat.QatError, match=f"runtime='litert' cannot hold .*{message}"):
+        qat.prepare(model, mapping, torch.randn(4, 8), runtime="litert")
+
+
+def test_unknown_runtimes_and_formats_that_would_compute_something_else_are_refused():
+    for name in ("tflite", "torch"):
+        with pytest.raises(qat.QatError, match=f"runtime='{name}' is not allowed"):
+            qat.QuantizationAwareTraining(runtime=name)
+    x = torch.randn(4, 8)
+    with pytest.raises(qat.QatError, match=r"Export it to \.tflite, or prepare it with runtime='onnxruntime'"):
+        qat.export(calibrated(nn.Linear(8, 4), x, runtime="litert", mapping=qat.QConfig.dynamic()), "model.onnx", x)
+
+
+@pytest.mark.every_runtime
+def test_the_callback_plans_for_openvino_and_takes_its_verdict():
+    export = qat.Int8Export()
+    trainer(qat.QuantizationAwareTraining(runtime="openvino"), export).fit(Lit(), loader(), loader())
+    assert list(export.report.runtimes) == ["openvino", "onnxruntime"]
+    assert export.report.planned_for == "openvino"
+    assert export.report.runtimes["onnxruntime"]["passed"]
+
+
+def test_openvino_compiles_for_the_sizes_that_the_caller_keeps_to(monkeypatch):
+    monkeypatch.setattr(openvino, "_REPEATS_TO_COMPILE", 3)
+    model = calibrated(Net(), images())
+    qat.export(model, "model.onnx", images())
+    run, kept = qat.load("model.onnx", "openvino"), []
+    for count in (1, 1, 2, 3, 3, 3, 1):
+        assert relative_error(run(images(count)), model(images(count))) < 0.01
+        kept.append({sizes and sizes[0][0] for sizes in run.compiled})
+    assert kept == [{1}, {1}, {1, None}, {1, None}, {1, None}, {3, None}, {3, None}]
+
+
+def test_attention_with_a_query_that_may_attend_to_nothing():
+    def forward(m, x, mask):
+        q, k, v = m.mix(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return m.norm(m.head(F.scaled_dot_product_attention(q, k, v, mask[:, None]).transpose(1, 2).flatten(2)) + x)
+
+    model = Wired(forward, mix=nn.Linear(8, 24), head=nn.Linear(8, 8), norm=nn.LayerNorm(8))
+    x, mask = torch.randn(4, 5, 8), torch.rand(4, 5, 5) > 0.5
+    mask[0, 1] = False
+    report, _ = exported(calibrated(model, x, mask), x, mask, tolerance=0.005)
+    assert "LayerNormalization" in report.ops["float"]
