@@ -37,7 +37,9 @@ install() {
             python=$(find_python)
             "$python" -m venv "$venv"
         fi
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$project${1:+[$1]}" >&2
+        # Most of these modules are never imported, and Python compiles the others on first use, if it may store them.
+        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+            ${PYTHONDONTWRITEBYTECODE:+--compile} --editable "$project${1:+[$1]}" >&2
         echo "$wanted" | tee "$venv/.installed" >"$stamp"
     ) 9>"$venv/.lock"
 }
@@ -46,6 +48,7 @@ export PATH="$venv/bin:$PATH"
 case "${1:-}" in
 test)
     shift
+    unset PYTHONDONTWRITEBYTECODE # The tests start many processes, and each would compile the same modules.
     install test
     cd "$project"
     ruff check .

@@ -52,6 +52,19 @@ def test_a_version_2_checkpoint_keeps_its_plan_trains_on_and_exports():
     assert relative_error(qat.load("again.onnx")(x), model.eval()(x)) < 0.01
 
 
+def test_a_version_2_state_dict_brings_its_plan_into_a_model_that_is_now_planned_otherwise():
+    stored = torch.load(VERSION_1.with_name("version_2") / "mixer.pt")
+    model, x = qat.prepare(Mixer(), example_inputs=stored["x"]), stored["x"]
+    todays = str(qat.describe(model))
+    model.load_state_dict(stored["state"])
+    assert str(qat.describe(model)) != todays
+    assert relative_error(model.eval()(x), stored["y"]) < 1e-5
+    step(model.train(), x)
+    qat.prepare(Mixer(), example_inputs=x).load_state_dict(model.state_dict())
+    with pytest.raises(qat.QatError, match="another model, mapping"):
+        qat.prepare(Mixer(), qat.QConfig.static(weight_bits=4), x).load_state_dict(stored["state"])
+
+
 def test_a_lightning_checkpoint_trains_on():
     fitting = trainer(*regressor_callbacks(), max_epochs=4)
     fitting.fit(Regressor(), regressor_data(), ckpt_path="regressor.ckpt")

@@ -76,9 +76,27 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
         raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
 
 
+def _is_earlier_plan_of(earlier: Plan, plan: Plan) -> bool:
+    """Whether a release before version 3 made `earlier` from the same model and settings.
+
+    It knew fewer ops and fusions, so the two may differ in what they quantize, but not in how.
+    """
+    ours, theirs = plan.quantization(), earlier.quantization()
+    rules = {site.name: site.rule for site in plan.sites}
+    calls, earlier_calls = ({(call.module, call.method) for call in each.calls} for each in (plan, earlier))
+    return (
+        bool(earlier.passing_ops)
+        and (earlier.roots, earlier_calls) == (plan.roots, calls)
+        and all(rules.get(site.name, site.rule) == site.rule for site in earlier.sites)
+        and all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+    )
+
+
 def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
     """Loads what `save` returned, after checking that its plan quantizes like the model's."""
-    ours, theirs = simulation.plan.quantization(), stored_plan(stored).quantization()
+    if (plan := stored_plan(stored)) != simulation.plan and _is_earlier_plan_of(plan, simulation.plan):
+        simulation.replace_plan(plan)  # The weights were trained for that one.
+    ours, theirs = simulation.plan.quantization(), plan.quantization()
     if list(ours.items()) != list(theirs.items()):
         differing = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
         raise CheckpointError(
@@ -114,13 +132,14 @@ def _add_to_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str,
 
 
 def _load_from_state_dict(root: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-    if (steps := vars(root)[ATTRIBUTE].range_steps) is not None:
-        state_dict[prefix + learned_ranges.PARAMETER] = torch.zeros_like(steps)
+    simulation = vars(root)[ATTRIBUTE]
     # A float model's state dict has no such entries, and loads all the same.
     if stored := take(state_dict, prefix):
-        load(vars(root)[ATTRIBUTE], stored)
+        load(simulation, stored)
     else:
-        vars(root)[ATTRIBUTE].original.load(None)
+        simulation.original.load(None)
+    if simulation.range_steps is not None:
+        state_dict[prefix + learned_ranges.PARAMETER] = torch.zeros_like(simulation.range_steps)
 
 
 def keep_in_state_dict(simulation: Simulation) -> None:

@@ -66,7 +66,7 @@ def export(
 
     Args:
         model: A prepared model that has been calibrated or trained. It is not changed.
-        path: The file to write. Its suffix, `.onnx` or `.pt2`, picks the format.
+        path: The file to write. Its suffix, `.onnx`, `.pt2`, `.tflite` or `.pte`, picks the format.
         example_inputs: An example call of the model: a tensor, a tuple of arguments or a dict of keywords.
         example_kwargs: More keyword arguments for that call.
         evaluate: A function that takes a model and returns its task metrics by name. It is called for the original

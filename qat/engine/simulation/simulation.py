@@ -87,6 +87,15 @@ class Simulation(QuantizationState):
             updates = nn.Parameter(torch.zeros_like(self.ranges.state[:, :2]))
             self.root.register_parameter(learned_ranges.PARAMETER, updates)
 
+    def replace_plan(self, plan: Plan) -> None:
+        """Takes another plan for the same calls of the same model, with ranges that are not yet set."""
+        device, steps = self.ranges.state.device, self.range_steps
+        with torch.inference_mode(False):
+            self._take(plan)
+            self._move_to(device)
+            if steps is not None:
+                steps.data = torch.zeros_like(self.ranges.state[:, :2])  # An optimizer may hold the parameter.
+
     def remove_on_detach(self, removable: Any) -> None:
         """Takes a hook's handle, or anything else that has `remove`."""
         self._removables.append(removable)

@@ -37,14 +37,18 @@ class QuantizationState:
     """
 
     def __init__(self, root: nn.Module, plan: Plan, scopes: dict[str, Scope]) -> None:
-        self.root, self.plan, self.scopes = root, plan, scopes
-        self.index = PlanIndex(plan)
-        self.ranges = Ranges(self.index.observed)
-        self.adjustments = Adjustments(plan)
+        self.root, self.scopes = root, scopes
+        self._take(plan)
         self.original, self.samples = Original(), Samples()
         self._phases = {key: Phase() for key, scope in scopes.items() if scope.method == "forward"}
         self._syncs_batch_norm = False
+
+    def _take(self, plan: Plan) -> None:
+        self.plan, self.index = plan, PlanIndex(plan)
+        self.ranges = Ranges(self.index.observed)
+        self.adjustments = Adjustments(plan)
         self._alike_at: dict[str, int] = {}
+        vars(self).pop("quantized_modules", None)
 
     @property
     def phases(self) -> Mapping[str, Phase]:

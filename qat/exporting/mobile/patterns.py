@@ -124,7 +124,8 @@ def _spread_grids(module: fx.GraphModule) -> None:
 def _keep_dimensions_of_means(module: fx.GraphModule) -> None:
     """ExecuTorch delegates a mean over an image only with `keepdim`."""
     for node in _nodes(module, "mean"):
-        x, axes, keeps = (*node.args, None, False)[:3] if len(node.args) == 1 else (*node.args, False)[:3]
+        arguments: list[Any] = [*node.args, None, None]
+        x, axes, keeps = arguments[:3]
         if keeps or node.kwargs or x.meta["val"].dim() != 4 or sorted(axis % 4 for axis in axes or ()) != [2, 3]:
             continue
         with module.graph.inserting_before(node):

@@ -15,6 +15,7 @@ from qat.exporting.mobile import patterns
 from qat.exporting.mobile.lowering import XnnpackLowering
 from qat.exporting.pt2.lowering import FloatLowering
 from qat.exporting.pt2.marked import marked_module, without_taps
+from qat.exporting.pt2.writer import LOWERINGS
 from qat.support.pytree import tensors_in
 from qat.support.quiet import without_native_logs
 
@@ -25,7 +26,7 @@ class MobileWriter(ABC):
     lowering: type[XnnpackLowering]
 
     def __init__(self, captured: Captured, simulation: Simulation) -> None:
-        self.captured, self.simulation, self.marked = captured, simulation, marked_module(captured)
+        self.captured, self.simulation, self.marked = captured, simulation, marked_module(captured, LOWERINGS)
         self.plain = without_taps(self.marked, captured)
         self.steps = {key: str(index) for index, key in enumerate(captured.taps)}
 

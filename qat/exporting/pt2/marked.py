@@ -11,9 +11,6 @@ from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.failures import exporting
 from qat.exporting.capture.markers import read_marker
 
-#: For an op outside `torch.ops.aten`, which is all that a file may hold: a function that computes it from those.
-LOWERINGS: dict[Any, Callable[..., Any]] = {}
-
 
 def drop_dead_code(module: fx.GraphModule) -> None:
     """Removes unused nodes and assertions, which would keep the original float weights in the file."""
@@ -23,10 +20,10 @@ def drop_dead_code(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def marked_module(captured: Captured) -> fx.GraphModule:
+def marked_module(captured: Captured, lowerings: dict[Any, Callable[..., Any]]) -> fx.GraphModule:
     with exporting():
         # Besides the lowerings, this only removes in-place ops and inlines no_grad and autocast blocks.
-        marked = captured.program.run_decompositions(dict(LOWERINGS)).module(check_guards=False)
+        marked = captured.program.run_decompositions(dict(lowerings)).module(check_guards=False)
     drop_dead_code(marked)
     return marked
 

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,9 @@ from qat.exporting.pt2 import guards, taps
 from qat.exporting.pt2.lowering import FloatLowering, Int8Lowering
 from qat.exporting.pt2.marked import drop_dead_code, marked_module
 from qat.support.pytree import map_tensors, members, tensors_in
+
+#: For an op outside `torch.ops.aten`, which is all that a file may hold: a function that computes it from those.
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 
 def _plain(value: Any) -> Any:
@@ -46,7 +50,7 @@ class _Structured(nn.Module):
 
 
 def make_writer(captured: Captured, simulation: Simulation) -> "Pt2Writer":
-    return Pt2Writer(marked_module(captured), captured, simulation)
+    return Pt2Writer(marked_module(captured, LOWERINGS), captured, simulation)
 
 
 @dataclass
