@@ -18,7 +18,7 @@ import qat
 
 
 def ours(model: nn.Module, x: Tensor, freeze_bn: bool = False) -> nn.Module:
-    return qat.set_phase(qat.prepare(model, example_inputs=(x[:2],)), freeze_bn=freeze_bn)
+    return qat.set_phase(qat.prepare(model, qat.QConfig.static(), x[:2]), freeze_bn=freeze_bn)
 
 
 def _nncf(model: nn.Module, x: Tensor) -> nn.Module:

@@ -54,15 +54,17 @@ def test_a_version_2_checkpoint_keeps_its_plan_trains_on_and_exports():
 
 def test_a_version_2_state_dict_brings_its_plan_into_a_model_that_is_now_planned_otherwise():
     stored = torch.load(VERSION_1.with_name("version_2") / "mixer.pt")
-    model, x = qat.prepare(Mixer(), example_inputs=stored["x"]), stored["x"]
+    x, qconfig = stored["x"], qat.QConfig.static(weight_bits=4)
+    model = qat.prepare(Mixer(), qconfig, x)
     todays = str(qat.describe(model))
     model.load_state_dict(stored["state"])
     assert str(qat.describe(model)) != todays
     assert relative_error(model.eval()(x), stored["y"]) < 1e-5
     step(model.train(), x)
-    qat.prepare(Mixer(), example_inputs=x).load_state_dict(model.state_dict())
-    with pytest.raises(qat.QatError, match="another model, mapping"):
-        qat.prepare(Mixer(), qat.QConfig.static(weight_bits=4), x).load_state_dict(stored["state"])
+    qat.prepare(Mixer(), qconfig, x).load_state_dict(model.state_dict())
+    for other in (qat.QConfig.static(), qat.QConfigMapping().set_global(None)):
+        with pytest.raises(qat.QatError, match="another model, mapping"):
+            qat.prepare(Mixer(), other, x).load_state_dict(stored["state"])
 
 
 def test_a_lightning_checkpoint_trains_on():

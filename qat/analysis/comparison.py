@@ -143,6 +143,7 @@ def compare_replica(
         if in_depth:
             suffix = RUNTIMES[simulation.plan.runtime].suffix
             file = write_candidate(tapped, simulation, examples[0], Path(folder, f"taps{suffix}")).file
+            file.switch_to(file.format.chosen(None, simulation.plan.runtime)[0])
         for example in examples:
             with simulation.switched(fake_quant=False):
                 plain = fresh(example)(tapped)

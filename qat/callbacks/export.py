@@ -117,7 +117,7 @@ class Int8Export(Callback):
 
         def prove_possible() -> None:
             require_room(self.path, own_folder=True)
-            rehearse(cpu_replica(self._unsharded or pl_module), network, example, self.path)
+            rehearse(cpu_replica(self._unsharded or pl_module), network, example, self.path, Limits.named(self.limits))
             wandb.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
         _ranks(trainer).on_first(prove_possible)

@@ -48,7 +48,8 @@ class QuantizationAwareTraining(Callback):
             is exported. Everything else stays untouched.
         example_inputs: Example arguments of the exported module. The default comes from `example_input_array`.
         example_kwargs: Example keyword arguments of the exported module.
-        runtime: The runtime that the file is for, as in `qat.prepare`. The default is `onnxruntime`.
+        runtime: The runtime that the file is for, as in `qat.prepare`. The default is `onnxruntime`, or that of a
+            module that is prepared already.
         target: The CPUs that the file is for: `x86` (every CPU), `vnni` or `arm`. The default follows the runtime.
 
     Example:
@@ -117,7 +118,10 @@ class QuantizationAwareTraining(Callback):
         if self._simulation is not None:
             return
         prepared = simulations_in(pl_module)
-        keeps_plan = len(prepared) == 1 and self.mapping is None and self.runtime is None and self.target is None
+        plan = simulation_of(pl_module).plan if len(prepared) == 1 else None
+        runtime = self.runtime or (plan.runtime if plan else DEFAULT_RUNTIME)
+        is_same = plan is not None and runtime == plan.runtime and self.target in (None, plan.target)
+        keeps_plan = is_same and self.mapping is None
         names = list(prepared) if keeps_plan and not self.modules else self.modules
         keeps_plan = keeps_plan and not simulation_of(pl_module).has_new_layers()  # `setup` may build them again.
         self.network, parts = choose_network(pl_module, names)
@@ -125,14 +129,7 @@ class QuantizationAwareTraining(Callback):
         with strategies.runnable(trainer, pl_module):
             examples = network_examples(pl_module, self.network, self.example_inputs, self.example_kwargs)
             if not (keeps_plan and self.network in prepared):
-                prepare(
-                    network,
-                    self.mapping,
-                    examples,
-                    runtime=self.runtime or DEFAULT_RUNTIME,
-                    target=self.target,
-                    modules=parts,
-                )
+                prepare(network, self.mapping, examples, runtime=runtime, target=self.target, modules=parts)
         self.example, self._simulation = examples[0], simulation_of(network)
         if trainer.state.fn == "fit":
             strategies.require_same_plan_for_spawn(trainer, prepared.get(self.network), self.simulation)

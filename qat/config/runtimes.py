@@ -32,7 +32,12 @@ class Kernels:
     #: Whether a dynamic layer gives each row of its input a range, and not one to all of it.
     dynamic_by_row: bool = False
     #: Whether its files hold recurrent layers, activations of over 8 bits, and products with a small float weight.
-    holds_all_schemes: bool = True
+    supports_all_schemes: bool = True
+    #: The lowest integer that a weight may have.
+    lowest_weight: int = -128
+    #: Converting a value to or from int8 takes the time that int8 saves on this many multiplications of a convolution.
+    #: 0 if the runtime fuses its conversions.
+    conversion_cost: int = 0
 
 
 _POOLS = (f"{pool}{n}d" for pool in ("avg_pool", "adaptive_avg_pool") for n in "123")
@@ -41,8 +46,9 @@ ONNX_RUNTIME_KERNELS = Kernels(
     fuse_relu=frozenset({"add"}),
     write_floats=frozenset({"product", "transposed_convolution"}),
     dynamic=frozenset({"product"}),
+    conversion_cost=80,
 )
-_WRITING_FLOATS = replace(ONNX_RUNTIME_KERNELS, write_floats=frozenset(get_args(Kind)))
+_WRITING_FLOATS = replace(ONNX_RUNTIME_KERNELS, write_floats=frozenset(get_args(Kind)), conversion_cost=0)
 XNNPACK_KERNELS = Kernels(
     int8_ops=frozenset({"add", "mul", "cat", "mean", "adaptive_avg_pool2d", "sigmoid"}),
     fuse_relu=frozenset({"add"}),
@@ -52,7 +58,8 @@ XNNPACK_KERNELS = Kernels(
     gated=frozenset({"silu", "hardswish", "hardsigmoid"}),
     rounds_outputs=True,
     dynamic_by_row=True,
-    holds_all_schemes=False,
+    supports_all_schemes=False,
+    lowest_weight=-127,
 )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import Phase
-from qat.engine.planning.plan import Plan
+from qat.engine.planning.plan import BY_MAPPING, SLOWER_IN_INT8, Plan
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
 from qat.support.errors import CheckpointError, first_line
@@ -82,13 +82,14 @@ def _is_earlier_plan_of(earlier: Plan, plan: Plan) -> bool:
     It knew fewer ops and fusions, so the two may differ in what they quantize, but not in how.
     """
     ours, theirs = plan.quantization(), earlier.quantization()
-    rules = {site.name: site.rule for site in plan.sites}
+    replanned = {site.name for site in plan.sites if site.note == SLOWER_IN_INT8}
+    rules, earlier_rules = ({s.name: (s.rule, s.note == BY_MAPPING) for s in each.sites} for each in (plan, earlier))
     calls, earlier_calls = ({(call.module, call.method) for call in each.calls} for each in (plan, earlier))
     return (
         bool(earlier.passing_ops)
         and (earlier.roots, earlier_calls) == (plan.roots, calls)
-        and all(rules.get(site.name, site.rule) == site.rule for site in earlier.sites)
-        and all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+        and all(rules.get(name, rule) == rule for name, rule in earlier_rules.items())
+        and all(ours[name] == theirs[name] for name in (ours.keys() & theirs.keys()) - replanned)
     )
 
 

@@ -73,12 +73,13 @@ class Format:
             if not _installed(name):
                 raise _not_installed(name)
         with_kernels = [name for name in self.runtimes if RUNTIMES[name].kernels and _installed(name)]
-        if not _installed(self.reference):
-            raise _not_installed(self.reference)
+        for name in self.runtimes:
+            if name in (self.reference, None if runtimes else planned_for) and not _installed(name):
+                raise _not_installed(name)
         with_kernels.sort(key=lambda name: name != planned_for)
         return list(dict.fromkeys(runtimes or with_kernels or [self.reference]))
 
-    def require_fit(self, plan: Plan) -> None:
+    def require_fitting_plan(self, plan: Plan) -> None:
         """Raises if the format's runtimes would compute something else than the plan simulates."""
         planned = kernels_of(plan.runtime)
         by_row = any(site.layer and site.layer.by_row for site in plan.sites)
@@ -123,7 +124,8 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
     Args:
         path: A file that `qat.export`, `Int8Export` or the `qat` command wrote.
         runtime: `onnxruntime` or `openvino` for `.onnx`, and `inductor` or `torch` for `.pt2`. The default is the
-            first of them that is installed. `.tflite` runs in `litert`, and `.pte` in `executorch`.
+            one that the file was planned for, or else the first that is installed. `.tflite` runs in `litert`, and
+            `.pte` in `executorch`.
 
     Returns:
         A callable that runs the file on the CPU. It raises a `QatError` for a call that the file does not hold for.
@@ -137,6 +139,9 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
     if RUNTIMES[name].kernels is None and runtime is None:
         warnings.warn(NO_KERNELS, stacklevel=2)
     loaded = open_in(name, Path(path))
+    planned = loaded.planned_for
+    if runtime is None and planned != name and planned in format_of(path).runtimes and _installed(planned):
+        loaded = open_in(name := planned, Path(path))
     if name in loaded.wrong_in:
         others = " or ".join(each for each in format_of(path).runtimes if each not in loaded.wrong_in)
         raise ExportError(f"The export's check found that {name} computes {path} wrongly. Load it in {others}.")

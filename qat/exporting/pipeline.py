@@ -116,15 +116,17 @@ def _stand_in_for_unseen(simulation: Simulation) -> dict[int, str]:
     return {index: quantizer.name for index, quantizer in enumerate(simulation.plan.quantizers) if unseen[index]}
 
 
-def rehearse(replica: nn.Module, network: str, example: Example, path: Path) -> None:
-    """A trial export before training, to find out whether the model exports and the folder can be written."""
+def rehearse(replica: nn.Module, network: str, example: Example, path: Path, limits: Limits) -> None:
+    """A trial export before training: does the model export, can the folder be written, does the runtime load it?"""
     directory = path.parent
     module, simulation = replica.get_submodule(network), simulation_of(replica)
     _stand_in_for_unseen(simulation)
     with writing(directory), torch.no_grad(), keeping_random_state(replica):
         directory.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=directory, prefix=".") as folder:
-            write_candidate(module, simulation, example.placed_like(module), Path(folder, path.name), only_batch=True)
+            trial = Path(folder, path.name)
+            file = write_candidate(module, simulation, example.placed_like(module), trial, only_batch=True).file
+            file.switch_to(file.format.chosen(limits.runtimes, simulation.plan.runtime)[0])
 
 
 def write_and_check(job: Export, name: str, destination: Destination | None) -> tuple[Report, Example]:

@@ -58,7 +58,7 @@ def write_candidate(
     `network` is on the CPU, in eval mode, with fake-quant on. `only_batch` fixes all but the first from the start.
     """
     given = as_in_file(example)
-    format_of(path).require_fit(simulation.plan)
+    format_of(path).require_fitting_plan(simulation.plan)
     if format_of(path).fixes_sizes:
         return _write_fixed(network, simulation, given, path)
     grown = dynamic_shapes.without_unit_batch(like_a_file(network), given)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 #: A factor is a multiple of 1 / FACTOR_LEVELS, so that the multiplication by `e` is exact in int8.
 FACTOR_LEVELS = 255
+#: From 0 to 1, in the steps of 1/256 that int8 kernels write.
 GATE_RANGE = (0.0, 255 / 256)
 
 
@@ -29,7 +30,7 @@ class Gate(NamedTuple):
 
 
 _HARD = Gate(1 / 6, (-0.5, 127 / 256), lambda x: (x + 0.5).clamp(0.0, 1.0))
-GATES = {
+GATED_OPS = {
     "silu": Gate(1.0, (-8.0, 127 / 16), torch.sigmoid),
     "hardswish": _HARD,
     "hardsigmoid": _HARD._replace(multiplies=False),
@@ -44,7 +45,7 @@ def gated(
     round_gate: Callable[[Tensor], Tensor],
 ) -> Tensor:
     """The op, with its gate rounded unless that is the result. So is the gate's input, if it takes a multiplication."""
-    gate = GATES[op]
+    gate = GATED_OPS[op]
     if gate.slope != 1:
         values = gate.function(round_input(x * gate.slope))
     else:

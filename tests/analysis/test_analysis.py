@@ -147,7 +147,7 @@ def test_the_page_stands_alone_puts_the_verdict_first_and_keeps_names_as_text():
 
 def test_the_page_says_of_each_layer_what_the_runtime_really_does():
     module = Lit()
-    layers = (nn.Conv2d(3, 8, 1), nn.ConvTranspose2d(8, 8, 2, 2), nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1))
+    layers = (nn.Conv2d(3, 8, 1), nn.ConvTranspose2d(8, 8, 2, 2, groups=2), nn.Conv2d(8, 8, 1), nn.AdaptiveAvgPool2d(1))
     module.net = nn.Sequential(*layers, nn.Flatten(), nn.Linear(8, 4))
     export = qat.Int8Export(runtimes="onnxruntime")
     trainer(qat.QuantizationAwareTraining(), export, max_epochs=1).fit(module, loader(), loader())
@@ -155,5 +155,5 @@ def test_the_page_says_of_each_layer_what_the_runtime_really_does():
     assert export.report.ops["float"] == {"ConvTranspose": 1}
     assert "net.1:conv_transpose2d float kernel" in text
     assert "net.2:conv2d int8" in text
-    # Per pixel of the input: 24 in the first layer, 256 in each of the next two, and half a one in the head.
-    assert export.report.float_share["arithmetic"] == pytest.approx(256 / 536.5, abs=1e-4)
+    # Per pixel of the input: 24 in the first layer, 128 and 256 in the next two, and half a one in the head.
+    assert export.report.float_share["arithmetic"] == pytest.approx(128 / 408.5, abs=1e-4)

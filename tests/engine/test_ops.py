@@ -32,7 +32,7 @@ def test_convs_with_bn_and_relu(dimensions):
     conv, up, norm = (getattr(nn, f"{kind}{dimensions}d") for kind in ("Conv", "ConvTranspose", "BatchNorm"))
     plain = nn.Sequential(conv(3, 4, 3), norm(4), nn.ReLU6(), up(4, 4, 2, 2), norm(4), nn.ReLU(), conv(4, 2, 1))
     _, report = trained_and_shipped(plain, torch.randn(4, 3, *[5] * dimensions))
-    assert report.ops["int8"]["QLinearConv"] == 1
+    assert report.ops["int8"]["QLinearConv"] == (1 if dimensions == 3 else 2)
     assert not {"BatchNormalization", "Relu", "Clip"} & {*report.ops["float"], *report.ops["int8"]}
     assert int8_share() == 1
 

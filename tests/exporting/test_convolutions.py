@@ -48,3 +48,28 @@ def test_a_patch_embedding_is_right_in_openvino_at_any_batch_size():
     run = qat.load("model.onnx", "openvino")
     for batch in (x[:1], x[:5], x[:2, :, :17]):
         assert relative_error(run(batch), model(batch)) < 0.01
+
+
+def test_an_equalized_patch_embedding_exports():
+    x = torch.randn(16, 3, 16, 16) * torch.tensor([1, 0.02, 0.02])[:, None, None]
+    model = nn.Sequential(nn.Conv2d(3, 32, 8, 8))
+    model[0].weight.data[:, 1:] *= 50
+    assert "equalized" in qat.describe(calibrated(model, x))
+    assert exported(model, x, tolerance=0.005)[0].ops["int8"]["QGemm"] == 1
+
+
+@pytest.mark.parametrize(
+    ("last", "qconfig", "in_int8"),
+    [
+        (nn.ConvTranspose2d(32, 8, 2, 2), None, True),
+        (nn.ConvTranspose2d(32, 8, 2, 2), qat.QConfig.static(weight_bits=4, group_size=8), False),
+        (nn.ConvTranspose2d(32, 8, 3, 2), None, False),
+        (nn.Conv2d(32, 8, 1, 2), None, False),
+    ],
+)
+def test_describe_says_which_last_convolutions_run_in_float(last, qconfig, in_int8):
+    model = calibrated(
+        nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), last), x := torch.randn(8, 3, 8, 8), mapping=qconfig
+    )
+    report, _ = exported(model, x, tolerance=0.005)
+    assert ("float kernel" not in qat.describe(model)) == in_int8 == all("Conv" not in op for op in report.ops["float"])

@@ -51,6 +51,7 @@ def test_a_cnn_runs_wholly_in_int8_under_the_delegate_and_equals_its_simulation(
     assert report.inputs == {"input": [2, 3, 8, 8]}
     run, x = qat.load(file), images(5, seed=3)
     assert relative_error(run(x.contiguous(memory_format=torch.channels_last)), model(x)) < 0.005
+    assert run(x[:0]).shape == (0, 10)
     with pytest.raises(qat.QatError, match="Export it with an example of that shape"):
         run(torch.randn(2, 3, 9, 9))
     assert b".py" not in Path(file).read_bytes()
@@ -120,9 +121,20 @@ def test_a_plan_for_another_runtime_is_refused():
         (lambda m, x: m.layer(x) / len(x), False),
         (lambda m, x: m.layer(x).cumsum(0), False),
         (lambda m, x: (m.layer(x), x.sum()), False),
+        (lambda m, x: (m.layer(x), len(x)), False),
     ],
 )
 @pytest.mark.parametrize("batch", [1, 3])
 def test_only_independent_samples_are_run_piece_by_piece(function, expected, batch):
     example = Example((torch.randn(batch, 8),), {})
     assert are_independent(Wired(function, layer=nn.Linear(8, 4)), example) == expected
+
+
+@pytest.mark.parametrize("ids", [torch.tensor([[7, 3, 9]]), torch.zeros(1, 3, dtype=torch.long)])
+def test_mixing_is_found_behind_a_mean_over_tokens(ids):
+    def pooled(m, ids, mixes):
+        return (h := m.table(ids).mean(1)) - 0.5 * mixes * h.mean(0)
+
+    for mixes in (False, True):
+        model = Wired(lambda m, ids, mixes=mixes: pooled(m, ids, mixes), table=nn.Embedding(10, 4))
+        assert are_independent(model, Example((ids,), {})) == (ids.any() and not mixes)

@@ -5,7 +5,21 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from nets import Lit, Net, Wired, calibrated, exported, images, loader, ranges, relative_error, sites, trainer, uneven
+from nets import (
+    Lit,
+    Net,
+    Wired,
+    calibrated,
+    exported,
+    images,
+    int8_share,
+    loader,
+    ranges,
+    relative_error,
+    sites,
+    trainer,
+    uneven,
+)
 from torch import nn
 
 import qat
@@ -92,6 +106,62 @@ def test_the_callback_plans_for_openvino_and_takes_its_verdict():
     assert list(export.report.runtimes) == ["openvino", "onnxruntime"]
     assert export.report.planned_for == "openvino"
     assert export.report.runtimes["onnxruntime"]["passed"]
+    assert isinstance(qat.load(export.path), openvino.OpenVinoModel)
+
+
+def test_the_callback_keeps_a_prepared_modules_plan_and_runtime():
+    module = Lit()
+    plan = simulation_of(qat.prepare(module, qat.QConfig.dynamic(), images(), runtime="openvino")).plan
+    trainer(qat.QuantizationAwareTraining(target="x86"), max_epochs=1).fit(module, loader())
+    assert simulation_of(module).plan is plan
+    trainer(qat.QuantizationAwareTraining(qat.QConfig.static()), max_epochs=1).fit(module, loader())
+    assert simulation_of(module).plan.runtime == "openvino"
+
+
+@pytest.mark.every_runtime
+def test_the_check_tries_openvinos_compilation_for_any_size(monkeypatch):
+    def run(self, tensors, right=openvino.OpenVinoModel.run):
+        outputs = right(self, tensors)
+        return outputs if tuple(x.shape for x in tensors) in self.compiled else [y.flip(1) for y in outputs]
+
+    monkeypatch.setattr(openvino.OpenVinoModel, "run", run)
+    model = calibrated(Net(), images(1))
+    assert not qat.export(model, "model.onnx", images(1)).runtimes["openvino"]["passed"]
+
+
+def test_xnnpack_gets_no_weight_of_minus_128_and_no_rounded_divisor():
+    mapping = torch.ao.quantization.get_default_qat_qconfig_mapping("qnnpack")
+    layer = sites(qat.prepare(Net(), mapping, images(), runtime="litert"))["head:linear"].layer
+    assert layer.spec.integer_range == (-127, 127)
+    model, x = (
+        Wired(lambda m, x: m.top(x) / m.bottom(x), top=nn.Linear(8, 8), bottom=nn.Linear(8, 8)),
+        torch.randn(256, 8),
+    )
+    assert calibrated(model, x, runtime="litert")(x).isfinite().all()
+    assert [sites(model)[f"{name}:linear"].status for name in ("top", "bottom")] == ["int8", "dynamic"]
+
+
+def gated_blocks(kernel=1, width=320):
+    """As in EfficientNet, or with a larger kernel as in YOLO."""
+    layers = [nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 48, 3)]
+    for _ in range(2):
+        layers += [nn.Conv2d(48, width, kernel, padding="same"), nn.SiLU()]
+        layers += [nn.Conv2d(width, width, 3, padding=1, groups=width if kernel == 1 else 1), nn.SiLU()]
+        layers += [nn.Conv2d(width, 48, kernel, padding="same")]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(48 * 4, 4))
+
+
+def test_convolutions_stay_in_float_arithmetic_where_conversions_would_cost_more():
+    def schemes(model, *arguments, x=None, **options):
+        found = sites(qat.prepare(model, *arguments, example_inputs=images() if x is None else x, **options))
+        return "".join(site.status[0] for site in found.values() if site.op == "conv2d")
+
+    assert schemes(gated_blocks()) == "iiiwwwwww" == schemes(gated_blocks()[:-1], x=torch.randn(1, 3, 40, 24))
+    assert schemes(gated_blocks(3)) == schemes(gated_blocks(width=32)) == "i" * 9
+    assert schemes(gated_blocks(), qat.QConfig.static()) == schemes(gated_blocks(), runtime="openvino") == "i" * 9
+    report, _ = exported(model := calibrated(gated_blocks(), images()), images(), tolerance=0.005)
+    assert (report.ops["int8"]["QLinearConv"], int8_share()) == (3, 1)
+    assert "int8 would be slower" in qat.describe(model)
 
 
 def test_openvino_compiles_for_the_sizes_that_the_caller_keeps_to(monkeypatch):

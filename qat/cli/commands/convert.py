@@ -20,13 +20,20 @@ def _require_replaceable(path: Path) -> None:
         raise ExportError(f"{path} is no export of ours, and would be overwritten. Add output=FILE.") from None
 
 
-def convert(job: Job, config: Config) -> None:
+def _destination(config: Config) -> Path:
     path = Path(config.output or f"model.{config.file_format}").resolve()
     format_of(path).chosen(config.export.runtimes)
     if config.output is None:
         _require_replaceable(path)
     require_room(path, own_folder=False)
+    return path
+
+
+def convert(job: Job, config: Config) -> None:
+    path = _destination(config)
     with open_checkpoint(job, config, needs_data=False) as opened:
+        if opened.config.file_format != config.file_format:  # The checkpoint's plan is for another runtime.
+            path = _destination(opened.config)
         note = (opened.entries["calibration"] or {}).get("note")
         report, _ = export_explained(opened.export(), path, Reporting(opened.entries, [note] if note else []))
     display.show_verdict(report, path)

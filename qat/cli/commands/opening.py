@@ -28,7 +28,8 @@ from qat.cli.config import effects, stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, QConfigs
 from qat.config.limits import Limits
-from qat.engine import checkpoints
+from qat.config.runtimes import target_for
+from qat.engine import checkpoints, stored_state
 from qat.engine.copies import switch_to_int8
 from qat.engine.prepare import prepare
 from qat.engine.simulation.simulation import simulation_of, simulations_in
@@ -160,6 +161,11 @@ def _open(job: Job, config: Config, needs_data: bool, calibrates: bool) -> Opene
     checkpoint = checkpoints.read_checkpoint(path) if path else {}
     run, quantization = checkpoint.get(stored.CHECKPOINT_KEY, {}), checkpoints.split(checkpoint)[2]
     qconfig = _qconfig(job, config, bool(checkpoint), bool(quantization))
+    if quantization:
+        plan = stored_state.stored_plan(quantization)
+        if (plan.runtime, plan.target) != (qconfig.runtime, target_for(qconfig.runtime, qconfig.target)):
+            qconfig = qconfig.model_copy(update={"runtime": plan.runtime, "target": plan.target})
+            config = config.model_copy(update={"qconfig": qconfig})
     if not run:
         model_section, data_section = completed(config.model, config.data)
         config = config.model_copy(update={"model": model_section, "data": data_section})

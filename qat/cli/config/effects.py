@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from qat.cli.config.job import Job, is_under
 from qat.cli.config.schema import Config, QConfigs, Rule
 from qat.config.qconfig import QConfig
+from qat.exporting.formats import format_of
 from qat.support.errors import ConfigError
 
 _ON_A_CHECKPOINT = ("recipe", "model", "data", "task", "qconfig", "seed", "run_dir", "checkpoint", "trust_checkpoint")
@@ -82,6 +83,8 @@ def _require_effect_without_training(job: Job, config: Config) -> None:
             reason,
             but=("export.runtimes", "export.max_samples", "export.tolerance", "export.step_tolerance"),
         )
+        if format_of(config.file).fixes_sizes:
+            job.refuse(("export.step_tolerance",), "only an export checks such a file step by step. Leave it out.")
         if len(config.export.runtimes or ()) > 1:
             job.refuse(("export.runtimes",), "file= is scored in one runtime. Name one.")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from qat.engine.ops.attention import multi_head_attention
 from qat.engine.ops.op import Arguments, Op, Recurrent, Role, Weighted
 from qat.numerics.cells import GATES
+from qat.numerics.gates import GATE_RANGE
 from qat.support.pytree import tensors_in
 from qat.support.torch_private import NN_FUNCTIONS
 
@@ -122,10 +123,9 @@ _row("scaled_dot_product_attention", "own_range", "query key value", operands=("
 _row("interpolate", "own_range")
 
 # Bounded ops. Their ranges make the uint8 scale a power of two, as in torch.ao and TensorFlow Lite.
-_UNIT = (0.0, 255 / 256)
-_row("sigmoid", "own_range", fixed_range=_UNIT, flat_below=-8.0, flat_above=8.0, is_gate=True)
-_row("hardsigmoid", "own_range", "input inplace", fixed_range=_UNIT, flat_below=-3.1, flat_above=3.1, is_gate=True)
-_row("softmax", "own_range", fixed_range=_UNIT)
+_row("sigmoid", "own_range", fixed_range=GATE_RANGE, flat_below=-8.0, flat_above=8.0, is_gate=True)
+_row("hardsigmoid", "own_range", "input inplace", fixed_range=GATE_RANGE, flat_below=-3.1, flat_above=3.1, is_gate=True)
+_row("softmax", "own_range", fixed_range=GATE_RANGE)
 _row("tanh", "own_range", fixed_range=(-1.0, 127 / 128), flat_below=-4.0, flat_above=4.0)
 
 # Ops that only move or select values

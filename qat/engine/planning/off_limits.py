@@ -65,33 +65,46 @@ def fixed_filters(graph: Graph) -> set[Node]:
     return found
 
 
-def post_processed(graph: Graph) -> set[Node]:
-    """The nodes whose values must not be rounded, as no layer stands between them and post-processing."""
-    nodes = [node for node in graph.nodes.values() if node.in_eval]
-    from_data = set(reach((node for node in nodes if node.name == "input" and node.call is None), graph.users))
-    feeding_layers = set(
-        reach((source for node in nodes if _is_layer(node) for source in graph.sources(node)), graph.sources)
-    )
+class _Upstream:
+    """Walks from an op towards the inputs, as far as the network proper."""
 
-    def is_network(node: Node) -> bool:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes = graph, [node for node in graph.nodes.values() if node.in_eval]
+        self.from_data = set(reach((n for n in self.nodes if n.name == "input" and n.call is None), graph.users))
+
+    def is_network(self, node: Node) -> bool:
         """Layers, residual sums and average pooling, in which rounding errors even out."""
-        is_residual = node.name == "add" and sum(source in from_data for source in graph.sources(node)) > 1
+        is_residual = node.name == "add" and sum(source in self.from_data for source in self.graph.sources(node)) > 1
         return _is_layer(node) or is_residual or "avg_pool" in node.name or node.name == "mean"
 
-    def upstream(start: list[Node], names: set[str]) -> list[Node]:
+    def through(self, names: set[str], start: list[Node]) -> list[Node]:
         def onward(node: Node) -> list[Node]:
-            return graph.sources(node) if (_moves(node) or _name(node) in names) and not is_network(node) else []
+            passes = (_moves(node) or _name(node) in names) and not self.is_network(node)
+            return self.graph.sources(node) if passes else []
 
         return reach(start, onward)
 
-    def read_by(names: set[str]) -> list[Node]:
-        return [source for node in nodes if _name(node) in names for source in graph.sources(node)]
+    def read_by(self, names: set[str]) -> list[Node]:
+        return [source for node in self.nodes if _name(node) in names for source in self.graph.sources(node)]
 
-    last = reach((n for n in nodes if n.is_output), lambda n: [] if is_network(n) else graph.sources(n))
-    divisors = [graph.nodes[divisor] for node in nodes for divisor in node.divisors]
+
+def near_singularities(graph: Graph) -> list[Node]:
+    """The nodes whose values reach a logarithm, a root or a divisor with no layer in between."""
+    upstream = _Upstream(graph)
+    divisors = [graph.nodes[divisor] for node in upstream.nodes for divisor in node.divisors]
+    return upstream.through(_ELEMENTWISE, [*upstream.read_by(_SINGULAR), *divisors])
+
+
+def post_processed(graph: Graph) -> set[Node]:
+    """The nodes whose values must not be rounded, as no layer stands between them and post-processing."""
+    nodes = (upstream := _Upstream(graph)).nodes
+    feeding_layers = set(
+        reach((source for node in nodes if _is_layer(node) for source in graph.sources(node)), graph.sources)
+    )
+    last = reach((n for n in nodes if n.is_output), lambda n: [] if upstream.is_network(n) else graph.sources(n))
     return {
         *(node for node in last if node not in feeding_layers),
-        *upstream(read_by(_RANKING), _ELEMENTWISE | _MONOTONIC),
-        *upstream([*read_by(_SINGULAR), *divisors], _ELEMENTWISE),
+        *upstream.through(_ELEMENTWISE | _MONOTONIC, upstream.read_by(_RANKING)),
+        *near_singularities(graph),
         *(node for node in nodes if node.is_read_unseen),
     }

@@ -3,15 +3,20 @@
 Training, export, `describe` and checkpoints all read it.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from qat.config.qconfig import Activations, Scheme, Weights
-from qat.config.runtimes import DEFAULT_RUNTIME, Kernels
+from qat.config.runtimes import DEFAULT_RUNTIME, Kernels, Kind, kernels_of
 from qat.engine.intercept.site_lookup import Edge
 from qat.engine.ops.constants import AffineStep
+from qat.engine.ops.convolutions import Coverage
 from qat.engine.ops.op import Weighted
 from qat.engine.ops.table import WEIGHTED_BY_NAME
+
+#: A convolution over patches of at least this many pixels is a transformer's patch embedding.
+_PATCH_PIXELS = 64
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class Layer:
     moves_channels: bool = False
     #: Whether a dynamic layer gives each row of its input a range of its own.
     by_row: bool = False
+    coverage: Coverage | None = None
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,9 @@ class Sweep:
 
 
 Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_range", "float"]
+#: The notes of an op that a rule leaves in float, and of a layer that the planner made `weight_only`.
+BY_MAPPING = "the mapping says so"
+SLOWER_IN_INT8 = "int8 would be slower, with the conversions around it"
 
 
 @dataclass(frozen=True)
@@ -173,23 +182,35 @@ class Plan:
         """The sites whose result has a range, be it behind the ops that are fused into them."""
         return {site.fused_into or site.id for site in self.sites if site.output is not None}
 
+    def rewritten_convolutions(self) -> dict[int, Kind]:
+        """By site: the kind of layer that an export writes in its place, to get an int8 kernel."""
+        kernels, rounded = kernels_of(self.runtime), self.rounded_layers()
+
+        def written_as(layer: Layer, is_rounded: bool) -> Kind | None:
+            pixels = math.prod(layer.shape[2:])
+            if layer.coverage is None or (layer.spec.group_size and pixels > 1):
+                return None  # Other rows would give its groups other scales.
+            if layer.coverage != "patches":
+                return "convolution" if is_rounded else "product" if layer.coverage == "tiles" else None
+            lacks_kernel = pixels == 1 and not is_rounded and "convolution" not in kernels.write_floats
+            # OpenVINO runs a patch embedding in float, and with a free batch size gives all its channels one bias.
+            is_embedding = pixels >= _PATCH_PIXELS and not kernels.rounds_outputs
+            return "product" if lacks_kernel or is_embedding else None
+
+        static = (site for site in self.sites if site.status == "int8" and not self.takes_gradients)
+        return {s.id: kind for s in static if s.layer and (kind := written_as(s.layer, s.id in rounded))}
+
     def on_float_kernels(self, kernels: Kernels | None) -> set[int]:
         """The int8 layers that a runtime with these kernels computes in float, on their rounded values."""
-        rounded = self.rounded_layers()
+        rounded, rewritten = self.rounded_layers(), self.rewritten_convolutions()
 
         def has_kernel(site: Site, layer: Layer) -> bool:
-            kind, is_wide = (
-                WEIGHTED_BY_NAME[site.op].kind,
-                any(self.quantizers[i.quantizer].spec.wide for i in site.inputs),
-            )
-            if kernels is None or is_wide or kind == "lookup" or len(layer.shape) > kernels.largest_rank:
+            kind = rewritten.get(site.id) or WEIGHTED_BY_NAME[site.op].kind
+            is_wide = any(self.quantizers[each.quantizer].spec.wide for each in site.inputs)
+            if kernels is None or is_wide or len(layer.shape) > kernels.largest_rank:
                 return False
-            # An export writes these two kinds as other layers, in `exporting/capture/convolutions.py`.
-            is_rewritten = layer.groups == 1 and len(layer.shape) <= 4
-            if kind == "transposed_convolution":
-                return is_rewritten and site.id in rounded
-            is_pointwise = kind == "convolution" and is_rewritten and set(layer.shape[2:]) == {1}
-            return site.id in rounded or kind in kernels.write_floats or site.status == "dynamic" or is_pointwise
+            can_write = site.id in rounded or kind in kernels.write_floats or site.status == "dynamic"
+            return can_write and kind not in ("lookup", "transposed_convolution")
 
         multiplying = (site for site in self.sites if site.status in ("int8", "dynamic"))
         return {site.id for site in multiplying if site.layer and not has_kernel(site, site.layer)}

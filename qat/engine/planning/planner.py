@@ -11,20 +11,21 @@ from torch import nn
 
 from qat.config.mapping import QConfigMapping
 from qat.config.names import lineage
-from qat.config.qconfig import Activations, QConfig, Weights
+from qat.config.qconfig import Activations, QConfig, Scheme, Weights
 from qat.config.runtimes import Kernels, kernels_of
 from qat.config.targets import target_named
 from qat.engine.planning.equalization import with_factors
 from qat.engine.planning.float_share import float_share
 from qat.engine.planning.fusion import Dataflow, Group
-from qat.engine.planning.off_limits import fixed_filters
+from qat.engine.planning.off_limits import fixed_filters, near_singularities
 from qat.engine.planning.placement import Placement
-from qat.engine.planning.plan import Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
+from qat.engine.planning.plan import SLOWER_IN_INT8, Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
 from qat.engine.planning.recurrent import plan_recurrence
 from qat.engine.planning.rules import Choice, Rules
-from qat.engine.planning.unsupported import require_held
+from qat.engine.planning.slower_in_int8 import slower_in_int8
+from qat.engine.planning.unsupported import require_supported
 from qat.engine.tracing.graph import Graph, Node, Value
-from qat.numerics.gates import GATE_RANGE, GATES
+from qat.numerics.gates import GATE_RANGE, GATED_OPS
 from qat.support.errors import ConfigError
 from qat.support.torch_private import own_parameters
 
@@ -49,10 +50,10 @@ def make_plan(
     """
     kernels = kernels_of(runtime)
     plan = _Planner(graph, modules, mapping, target, kernels).plan(roots)
-    if not kernels.holds_all_schemes:
-        require_held(graph, plan, runtime)
-    share = float_share(graph, plan, kernels)
-    return replace(plan, takes_gradients=graph.takes_gradients, float_share=share, runtime=runtime)
+    if not kernels.supports_all_schemes:
+        require_supported(graph, plan, runtime)
+    plan = replace(plan, takes_gradients=graph.takes_gradients, runtime=runtime)
+    return replace(plan, float_share=float_share(graph, plan, kernels))
 
 
 class _Planner:
@@ -71,6 +72,12 @@ class _Planner:
                 self.choices[node.id] = Choice(None, choice.rule, is_global=True, reason="a fixed filter")
         self.flow = Dataflow(graph, self.choices, kernels)
         self.placement = Placement(self.flow)
+        self.overruled = self._overruled_schemes()
+        for node, (scheme, _) in self.overruled.items():
+            qconfig = replace(self._qconfig(node) or QConfig(), scheme=scheme)
+            self.choices[node.id] = self.choices[node.id]._replace(qconfig=qconfig)
+        if self.overruled:
+            self.placement = Placement(self.flow)
         self.names = _site_names(self.ops)
         self.quantizers: list[Quantizer] = []
         self.outputs: dict[Node, int] = {}
@@ -105,6 +112,19 @@ class _Planner:
             tuple(sorted(self.graph.caching)),
         )
 
+    def _overruled_schemes(self) -> dict[Node, tuple[Scheme, str]]:
+        """The layers that `auto` does not make static, each with its scheme and the reason."""
+        schemes: dict[Node, tuple[Scheme, str]]
+        schemes = dict.fromkeys(slower_in_int8(self.placement), ("weight_only", SLOWER_IN_INT8))
+        for tail in near_singularities(self.graph) if self.kernels.rounds_outputs else ():
+            if (
+                (group := self.flow.group_ending.get(tail))
+                and group.head.weight
+                and self.choices[group.head.id].is_auto
+            ):
+                schemes[group.head] = "dynamic", "a static layer's result would be rounded, which can make infinities"
+        return schemes
+
     def _qconfig(self, node: Node) -> QConfig | None:
         return self.choices[node.id].qconfig
 
@@ -126,7 +146,7 @@ class _Planner:
     def _gate(self, node: Node) -> tuple[int, ...]:
         if node.name not in self.kernels.gated:
             return ()
-        gate = GATES[node.name]
+        gate = GATED_OPS[node.name]
         ranges = {"gate input": gate.input_range, **({"gate": GATE_RANGE} if gate.multiplies else {})}
         specs = {name: Activations(fixed_range=bounds) for name, bounds in ranges.items()}
         return tuple(self._add(Quantizer(f"{self.names[node]} {n}", node.module, spec)) for n, spec in specs.items())
@@ -174,6 +194,7 @@ class _Planner:
                 assert spec is not None and node.weight is not None
                 fold, weight = self._fold(self.flow.groups[node]), node.weight
                 layout: Any = {"groups": weight.groups, "moves_channels": weight.moves_channels}
+                layout["coverage"] = weight.coverage
                 layout["by_row"] = self.kernels.dynamic_by_row and self._scheme(node) == "dynamic"
                 layers[node] = Layer(name, weight.shape, self._scheme(node), spec, weight.left, fold, **layout)
         return layers
@@ -196,6 +217,8 @@ class _Planner:
                     "Give both the same qconfig."
                 )
         spec = next((qconfig.weights for qconfig in qconfigs if qconfig), None)
+        if spec and spec.limits and spec.limits[0] < self.kernels.lowest_weight:
+            spec = replace(spec, limits=(self.kernels.lowest_weight, spec.limits[1]))
         multiplies = any(self._scheme(node) in ("static", "dynamic") for node in nodes)
         return spec.capped(target_named(self.target).weight_peak) if spec and multiplies else spec
 
@@ -219,7 +242,8 @@ class _Planner:
         if head in self.placement.static:
             site = self._site(head, "int8", inputs=self._inputs(head), layer=layer, gate=self._gate(head))
         elif layer is not None:
-            site = self._site(head, layer.scheme, layer=layer)  # type: ignore[arg-type]
+            status: Any = layer.scheme
+            site = self._site(head, status, self.overruled[head][1] if head in self.overruled else "", layer=layer)
         else:
             return {}
         fused = [node for node in (*group.folded, group.clamp if group.tail in self.outputs else None) if node]

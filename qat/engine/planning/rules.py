@@ -11,6 +11,7 @@ from qat.config.mapping import ObjectType, QConfigMapping
 from qat.config.names import lineage, parent, require_module
 from qat.config.qconfig import QConfig
 from qat.engine.ops.table import BY_FUNCTION
+from qat.engine.planning.plan import BY_MAPPING
 from qat.engine.tracing.graph import Graph, Node
 from qat.support.errors import ConfigError, nearest
 from qat.support.torch_private import own_children
@@ -26,7 +27,9 @@ class Choice(NamedTuple):
     specific: bool = False
     is_global: bool = False
     #: For `describe`: why there is no qconfig.
-    reason: str = "the mapping says so"
+    reason: str = BY_MAPPING
+    #: Whether the rule leaves the scheme to the planner, and asks nothing of the activations.
+    is_auto: bool = False
 
     @property
     def excludes(self) -> bool:
@@ -144,4 +147,5 @@ class Rules:
         qconfig = choice.qconfig
         if qconfig is not None and qconfig.scheme == "auto":
             qconfig = replace(qconfig, scheme="dynamic" if node.role == "recurrent" else "static")
+            choice = choice._replace(is_auto=qconfig.activations == QConfig().activations)
         return choice._replace(qconfig=qconfig, specific=requested)

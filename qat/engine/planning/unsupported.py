@@ -5,7 +5,7 @@ from qat.engine.tracing.graph import Graph
 from qat.support.errors import ConfigError
 
 
-def require_held(graph: Graph, plan: Plan, runtime: str) -> None:
+def require_supported(graph: Graph, plan: Plan, runtime: str) -> None:
     def refuse(what: str, remedy: str) -> None:
         raise ConfigError(f"runtime={runtime!r} cannot hold {what}. {remedy}, or use runtime='onnxruntime'.")
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from qat.config.runtimes import Kind
 from qat.engine.intercept.site_lookup import Flow
 from qat.engine.ops.constants import AffineStep
+from qat.engine.ops.convolutions import Coverage
 from qat.engine.ops.op import Op, Role, Weighted
 
 #: (node, which of its outputs)
@@ -24,6 +25,7 @@ class TracedWeight:
     offset: int = 0
     #: Whether the input's or the output's channels are not where the op's row says. See `Contraction`.
     moves_channels: bool = False
+    coverage: Coverage | None = None
     #: These tell a fixed filter from a layer. The first says whether it comes from any parameter.
     is_learned: bool = True
     is_frozen: bool = False

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.ops import contraction
+from qat.engine.ops.convolutions import layout_of
 from qat.engine.ops.op import Arguments
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.table import clamp_bounds
@@ -75,6 +76,7 @@ def _weight(function: Callable[..., Any], arguments: Arguments, origins: Origins
     return TracedWeight(
         *(weight_name, shape, left, call.groups, int(weight.storage_offset())),
         moves_channels=rearranged is not None and (rearranged.moves_channels or row.addend is not None),
+        coverage=layout.coverage if (layout := layout_of(call)) else None,
         is_learned=parameter is not None,
         is_frozen=parameter is None or not parameter.requires_grad,
         is_nonnegative=not weight.is_meta and _is_nonnegative(weight),

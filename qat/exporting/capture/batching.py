@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from qat.exporting.capture.dynamic_shapes import enlivened, fresh
 from qat.exporting.interface.boundary import like_a_file
 from qat.support.examples import Example
-from qat.support.pytree import map_tensors, tensors_in
+from qat.support.pytree import leaves, map_tensors, tensors_in
 
 
 def _has_batch(tensors: Sequence[Tensor], size: Sequence[int]) -> bool:
@@ -23,15 +23,25 @@ def are_independent(network: nn.Module, example: Example) -> bool:
     generator = torch.Generator().manual_seed(0)
 
     def other(x: Tensor) -> Tensor:
-        return x * (1.5 - torch.rand(x.shape, generator=generator)) if x.is_floating_point() else x.roll(1, -1)
+        if x.is_floating_point():
+            return x * (1.5 - torch.rand(x.shape, generator=generator))
+        # Smaller ids and lengths are valid ones too, and a mask keeps its values.
+        return (x if x.dtype == torch.bool else (x + 1) // 2).roll(1, -1)
 
     second = map_tensors(other, first)
     halves = iter(tensors_in(second))
     both = map_tensors(lambda x: torch.cat((x, next(halves))), first)
     try:
-        *apart, together = (tensors_in(fresh(each)(like_a_file(network))) for each in (first, second, both))
+        results = [fresh(each)(like_a_file(network)) for each in (first, second, both)]
+        *apart, together = map(tensors_in, results)
+        numbers = [[leaf for _, leaf in leaves(result) if not isinstance(leaf, Tensor)] for result in results]
         joined = [torch.cat(pair) for pair in zip(*apart, strict=True)]
-        return _has_batch(apart[0], inputs[0].shape[:1]) and all(map(_close, joined, together))
+        return (
+            _has_batch(apart[0], inputs[0].shape[:1])
+            and not all(map(_close, *apart))  # Two batches with one result would hide any mixing.
+            and all(map(_close, joined, together))
+            and numbers[0] == numbers[2]
+        )
     except Exception:  # Any failure means the same: the model does not take that batch.
         return False
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.intercept.places import Place
+from qat.engine.planning.plan import Plan
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture import flat_call, hidden_inputs, input_uses
 from qat.exporting.capture.dynamic_shapes import Dimension, fresh
@@ -41,7 +42,7 @@ class Captured:
     output: Any
     #: The key of each `Tap` marker, by its index.
     taps: list[str]
-    target: str
+    plan: Plan
     weights: str
     shapes: Shapes = field(default_factory=dict)
     #: The name of each dimension that came out free.
@@ -61,7 +62,8 @@ class Captured:
     def metadata(self, steps: dict[str, str]) -> str:
         """What the file stores about itself. `steps` has each tap's name in the file."""
         stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.signature), "shapes": self.shapes}
-        stored |= {"target": self.target, "weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
+        stored |= {"target": self.plan.target, "planned_for": self.plan.runtime}
+        stored |= {"weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
         stored |= {"samples_are_independent": True} if self.samples_are_independent else {}
         return json.dumps({**stored, "conditions": [guard.condition for guard in self.enforced]}, separators=(",", ":"))
 
@@ -128,7 +130,7 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
     with exporting(), marking, keeping_len_free(network):
         program = torch.export.export(_Flat(network, run).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
     keys, digest = list(taps.markers), weights_digest(network)
-    captured = Captured(program, frozen, signature, example, called.result, keys, simulation.plan.target, digest)
+    captured = Captured(program, frozen, signature, example, called.result, keys, simulation.plan, digest)
     _read_interface(captured, guards, symbolic)
     return captured
 

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from qat.config.runtimes import Kernels
+from qat.config.runtimes import Kind
+from qat.engine.ops.convolutions import layout_of
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer
 from qat.engine.simulation.weighted import Operands
@@ -20,20 +21,12 @@ from qat.engine.simulation.weighted import Operands
 _CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d}
 
 
-#: A convolution over patches of at least this many pixels that do not overlap is a transformer's patch embedding.
-_PATCH_PIXELS = 64
-
-
 @dataclass(frozen=True)
 class Rewrite:
-    """A convolution with a stride of 1, whose output channels are then spread over `strides` neighbouring pixels.
-
-    That is a transposed convolution (Shi et al. 2016, arXiv:1609.07009). Each list has an entry per spatial axis.
-    """
+    """The first three fields are those of the convolution's `Layout`."""
 
     strides: list[int]
     kernel: list[int]
-    #: What is cut from both ends of the result.
     crops: list[tuple[int, int]]
     #: Whether it runs as a linear layer, which can write floats. It then reads patches of the kernel's size.
     as_product: bool
@@ -50,7 +43,10 @@ class Rewrite:
             return None if rows is None else rows.repeat_interleave(math.prod(self.strides))
 
         rows: Any = {name: repeated(getattr(operands, name)) for name in ("bias", "scale", "bias_scale")}
-        return operands._replace(weight=weight.flatten(1) if self.as_product else weight, **rows)
+        factors = operands.factors
+        if factors is not None and self.as_product:
+            factors = factors._replace(values=factors.values.repeat_interleave(math.prod(self.kernel)))
+        return operands._replace(weight=weight.flatten(1) if self.as_product else weight, factors=factors, **rows)
 
     def multiply(self, x: Tensor, linear: Callable[[Tensor], Tensor]) -> Tensor:
         """The convolution, from a linear layer that gets a row for each patch."""
@@ -86,28 +82,8 @@ def _interleaved(first: Any, second: Any) -> list[int]:
     return [each for pair in zip(first, second, strict=True) for each in pair]
 
 
-def rewrite_of(call: LayerCall, layer: Layer, is_rounded: bool, kernels: Kernels) -> Rewrite | None:
-    """For an int8 layer. `is_rounded`: whether its result goes into a quantizer."""
-    kernel, name = list(call.weight.shape[2:]), call.arguments.op.name
-    if call.groups > 1 or call.input.dim() != call.weight.dim() or len(kernel) not in _CONVOLUTIONS:
+def rewrite_of(call: LayerCall, layer: Layer, written_as: Kind | None) -> Rewrite | None:
+    """`written_as` is the plan's choice. It holds only if this call has the settings that tracing saw."""
+    if written_as is None or (layout := layout_of(call)) is None or layout.coverage != layer.coverage:
         return None
-
-    def setting(key: str, default: int, position: int) -> list[Any]:
-        arguments = call.arguments
-        value = arguments.args[position] if position < len(arguments.args) else arguments.kwargs.get(key, default)
-        values = list(value) if isinstance(value, tuple | list) else [value]
-        return values * (len(kernel) // len(values))
-
-    strides, paddings = setting("stride", 1, 3), setting("padding", 0, 4)
-    if name in ("conv1d", "conv2d"):
-        is_tiled = kernel == strides and set(paddings) <= {0, "same", "valid"} and set(setting("dilation", 1, 5)) == {1}
-        lacks_kernel = max(kernel) == 1 and not is_rounded and "convolution" not in kernels.write_floats
-        # OpenVINO runs a patch embedding in float, and with a free batch size gives all its channels one bias.
-        is_embedding = math.prod(kernel) >= _PATCH_PIXELS and not kernels.rounds_outputs and not layer.spec.group_size
-        return Rewrite([1] * len(kernel), kernel, [], True) if is_tiled and (lacks_kernel or is_embedding) else None
-    if not name.startswith("conv_transpose") or set(setting("dilation", 1, 7)) != {1}:
-        return None
-    reaches = [k + more - p for k, more, p in zip(kernel, setting("output_padding", 0, 5), paddings, strict=True)]
-    taps = [math.ceil(max(k, reach) / s) for k, reach, s in zip(kernel, reaches, strides, strict=True)]
-    crops = [(p, n * s - reach) for p, n, s, reach in zip(paddings, taps, strides, reaches, strict=True)]
-    return Rewrite(strides, taps, crops, as_product=not is_rounded) if is_rounded or set(taps) == {1} else None
+    return Rewrite(layout.strides, layout.kernel, layout.crops, as_product=written_as == "product")

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from qat.config.runtimes import kernels_of
 from qat.engine.ops.recurrent import RecurrentCall, SweepTensors
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site, Sweep
@@ -118,14 +117,8 @@ class Freezing(Wrapper):
 
     def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
         self.quantizing, self.frozen, self.executions = Quantizing(simulation), frozen, executions
-        self.rounded_layers = simulation.plan.rounded_layers()
+        self.written_as = simulation.plan.rewritten_convolutions()
         super().__init__(self.quantizing)
-
-    def _rewrite(self, site: Site, call: LayerCall, operands: Operands) -> Rewrite | None:
-        plan = self.quantizing.state.plan
-        if site.layer is None or call.is_product or operands.bias_scale is None or plan.takes_gradients:
-            return None
-        return rewrite_of(call, site.layer, site.id in self.rounded_layers, kernels_of(plan.runtime))
 
     def layer(self, site: Site, call: LayerCall, may_fold: bool) -> LayerOutput:
         assert site.layer is not None
@@ -133,7 +126,7 @@ class Freezing(Wrapper):
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
         frozen = FrozenLayer(site, site.layer, operands, may_fold, axis)
-        if (rewrite := self._rewrite(site, call, operands)) is not None:
+        if (rewrite := rewrite_of(call, site.layer, self.written_as.get(site.id))) is not None:
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen
         self.executions[site.id] += 1

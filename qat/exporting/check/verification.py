@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -85,8 +86,8 @@ class Verification:
         if file.runtime_name == file.format.reference and self.candidate is not None:
             for name, share in self.candidate.steps_on_example.items():
                 steps.add(name, share)
-        for call, *expected in self._expected:
-            agreement.add(as_in_file(dynamic_shapes.fresh(call)(file.runtime)), *expected)
+        for build, (call, *expected) in itertools.product(file.runtime.builds(), self._expected):
+            agreement.add(as_in_file(dynamic_shapes.fresh(call)(build)), *expected)
         generator = torch.Generator().manual_seed(0)
 
         def jitter(x: torch.Tensor) -> torch.Tensor:

@@ -76,6 +76,7 @@ class LoadedModel(ABC):
         self.path, self.signature = path, Signature(**document["signature"])
         self.shapes: Shapes = document["shapes"]
         self.target: str = document["target"]
+        self.planned_for: str = document.get("planned_for", "")
         #: The `weights_digest` of the network. Older files have none.
         self.weights: str | None = document.get("weights")
         #: Each is an expression of `conditions.py` on the names in `shapes`.
@@ -93,6 +94,10 @@ class LoadedModel(ABC):
     @abstractmethod
     def kernels(self, tensors: Sequence[Tensor]) -> OpCounts:
         """What really runs, after the runtime's own optimizations. `counted` builds the result."""
+
+    def builds(self) -> "list[LoadedModel]":
+        """Each way in which the runtime may compute a call. The check tries them all."""
+        return [self]
 
     def _converted(self, name: str, x: Tensor) -> Tensor:
         signature = self.signature

@@ -31,6 +31,8 @@ class FixedSizeModel(LoadedModel):
         for start in range(0, max(count, 1), size):
             if start + size <= count:
                 piece = [x[start : start + size] for x in tensors]
+            elif not count:
+                piece = [x.new_zeros(size, *x.shape[1:]) for x in tensors]
             else:  # The last sample fills the piece up.
                 piece = [x[torch.arange(start, start + size).clamp(max=count - 1)] for x in tensors]
             results.append(self.run_once(piece))

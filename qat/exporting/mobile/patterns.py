@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from qat.exporting.pt2.marked import constant, copy_of, op_name, quantizer_of, readers, source
-from qat.numerics.gates import FACTOR_LEVELS, GATES
+from qat.numerics.gates import FACTOR_LEVELS, GATED_OPS
 
 _aten = torch.ops.aten
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
@@ -19,7 +19,7 @@ _MOVING = {
     *("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "slice"),
     *("max_pool1d", "max_pool2d", "relu"),
 }
-_COPYING = {"clone", "alias", "contiguous", "dropout"}
+_IDENTITIES = {"clone", "alias", "contiguous", "dropout"}
 _KERNELS = {"mean", "Linear", "conv1d", "conv2d"}
 #: The key in a constant node's `meta` of the scale at which int8 holds it exactly.
 CONSTANT_SCALE = "qat_scale"
@@ -38,7 +38,7 @@ def _constant_operand(module: fx.GraphModule, node: Any) -> Tensor | None:
 
 
 def _drop_copies(module: fx.GraphModule) -> None:
-    for node in _nodes(module, *_COPYING):
+    for node in _nodes(module, *_IDENTITIES):
         if op_name(node) != "dropout" or not node.args[2]:
             node.replace_all_uses_with(source(node))
     for node in _nodes(module, "view", "_unsafe_view"):
@@ -156,7 +156,7 @@ def with_whole_gates(marked: fx.GraphModule) -> fx.GraphModule:
     for clamp in _nodes(marked, "clamp"):
         shifted = source(clamp)
         scaled: Any = unmarked(source(shifted)) if op_name(shifted) == "add" and shifted.args[1] == 0.5 else None
-        if clamp.args[1:] == (0.0, 1.0) and op_name(scaled) == "mul" and scaled.args[1] == GATES["hardswish"].slope:
+        if clamp.args[1:] == (0.0, 1.0) and op_name(scaled) == "mul" and scaled.args[1] == GATED_OPS["hardswish"].slope:
             clamp.target, clamp.args = _aten.hardsigmoid.default, (source(scaled),)
     for product in _nodes(marked, "mul"):
         gate = unmarked(product.args[1])

@@ -14,7 +14,7 @@ from qat.exporting.mobile.writer import MobileWriter
 from qat.exporting.pt2.lowering import FloatLowering
 
 _aten, _ops = torch.ops.aten, torch.ops.quantized_decomposed
-_COPYING = {_aten.permute.default: _aten.permute_copy.default, _aten.transpose.int: _aten.transpose_copy.int}
+_AS_COPY = {_aten.permute.default: _aten.permute_copy.default, _aten.transpose.int: _aten.transpose_copy.int}
 
 
 class _Lowering(XnnpackLowering):
@@ -22,7 +22,7 @@ class _Lowering(XnnpackLowering):
         """A reshape after a permuted view would need a copy, which the delegate has only in float."""
         super().arrange(marked, grids)
         for node in marked.graph.nodes:
-            node.target = _COPYING.get(node.target, node.target)
+            node.target = _AS_COPY.get(node.target, node.target)
 
     def on_own_grid(self, x: Tensor, layer: FrozenLayer) -> Tensor:
         """The delegate turns this pattern into its dynamic kernel, which takes a range for each row."""

@@ -1,5 +1,6 @@
 """Runs an ONNX file in OpenVINO."""
 
+import copy
 import functools
 import sys
 import threading
@@ -35,15 +36,22 @@ def _loading(path: Path) -> Iterator[None]:
 def _without_fused_lstm(path: Path) -> Path | bytes:
     """A dynamic LSTM has a kernel of ONNX Runtime's for one sample, and a loop for more. This takes the loop for all.
 
-    OpenVINO cannot compile that kernel in a file that has static layers too.
+    OpenVINO cannot compile that kernel in a file that has static layers too. And with the loop inside an `If`, each
+    call that is larger than all before it comes out wrong.
     """
     if b"DynamicQuantizeLSTM" not in path.read_bytes():
         return path
-    model = onnx.load(path, load_external_data=False)
-    for node in (node for node in model.graph.node if node.op_type == "If"):
+    model, nodes = onnx.load(path, load_external_data=False), []
+    for node in model.graph.node:
         branches = {attribute.name: attribute.g for attribute in node.attribute}
-        if any(inner.op_type == "DynamicQuantizeLSTM" for inner in branches["then_branch"].node):
-            branches["then_branch"].CopyFrom(branches["else_branch"])
+        if node.op_type == "If" and any(each.op_type == "DynamicQuantizeLSTM" for each in branches["then_branch"].node):
+            results = zip(branches["else_branch"].output, node.output, strict=True)
+            nodes += branches["else_branch"].node
+            nodes += [onnx.helper.make_node("Identity", [inner.name], [outer]) for inner, outer in results]
+        else:
+            nodes.append(node)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
     return model.SerializeToString()
 
 
@@ -112,6 +120,13 @@ class OpenVinoModel(LoadedModel):
             if sizes not in self.compiled and None not in self.compiled:
                 self.compiled[None] = self._compile(None)
             return self.compiled.get(sizes) or self.compiled[None]
+
+    def builds(self) -> list[LoadedModel]:
+        if not self.model.is_dynamic():
+            return [self]
+        for_any_size = copy.copy(self)
+        for_any_size.compiled, for_any_size.repeats = {None: self.compiled.get(None) or self._compile(None)}, 0
+        return [self, for_any_size]
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         compiled, per_thread = self._compiled_for(tensors)
