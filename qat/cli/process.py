@@ -1,5 +1,6 @@
 """Warning filters and error reporting, for a command's main process and for each rank."""
 
+import gc
 import logging
 import sys
 import warnings
@@ -7,6 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from qat.support.errors import QatError, ReportNote, printable
+
+#: Set in the ranks that `qat train` starts itself.
+LAUNCHED = "QAT_LAUNCHED_RANK"
 
 #: Libraries' warnings that do not apply to these commands. They have no category of their own, so match the text.
 _NOISE = (
@@ -35,3 +39,14 @@ def reporting_errors() -> Iterator[None]:
         sys.exit(f"error: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+@contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Pauses the garbage collector, and then hides from it torch's millions of objects, which it would keep walking."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

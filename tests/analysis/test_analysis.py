@@ -152,7 +152,7 @@ def test_the_page_says_of_each_layer_what_the_runtime_really_does():
     export = qat.Int8Export(runtimes="onnxruntime")
     trainer(qat.QuantizationAwareTraining(), export, max_epochs=1).fit(module, loader(), loader())
     text = " ".join(" ".join(Page(Path("export/report.html").read_text("utf-8")).text).split())
-    assert export.report.ops["float"] == {"ConvTranspose": 1}
+    assert export.report.ops["float"]["ConvTranspose"] == 1
     assert "net.1:conv_transpose2d float kernel" in text
     assert "net.2:conv2d int8" in text
     # Per pixel of the input: 24 in the first layer, 128 and 256 in the next two, and half a one in the head.

@@ -1,6 +1,9 @@
 """Two real processes, on gloo."""
 
-import subprocess
+import gc
+import multiprocessing
+import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -16,13 +19,32 @@ from qat.cli.run.ranks import free_port
 pytestmark = pytest.mark.slow
 
 
+def run_rank(scenarios, env):
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(f"rank{env['RANK']}.log", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    gc.set_threshold(100_000)
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = ["on_two_ranks.py", *scenarios]
+    runpy.run_path(str(HELPERS / "on_two_ranks.py"), run_name="__main__")
+
+
 def on_two_ranks(*scenarios):
-    """Each scenario's results on rank 0 and rank 1. Starting the processes is the slow part, so they share them."""
-    script = HELPERS / "on_two_ranks.py"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    port = f"--master-port={free_port()}"
-    done = subprocess.run([*launch, port, script, *scenarios], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-6000:]
+    """Each scenario's results on rank 0 and rank 1. The ranks fork from a process that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["qat.callbacks.export", "qat.exporting.onnx.writer", "torch.distributed.fsdp"])
+    env = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GROUP_RANK": "0"}
+    env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "test"}  # As torchrun sets them.
+    jobs = [context.Process(target=run_rank, args=(scenarios, {**env, "RANK": n, "LOCAL_RANK": n})) for n in "01"]
+    try:
+        for job in jobs:
+            job.start()
+        for job in jobs:
+            job.join(300)
+            assert job.exitcode == 0, "".join(Path(f"rank{rank}.log").read_text()[-4000:] for rank in "01")
+    finally:
+        for job in jobs:
+            job.kill()
     ranks = [torch.load(f"rank{rank}.pt") for rank in range(2)]
     return [[results[name] for results in ranks] for name in scenarios]
 

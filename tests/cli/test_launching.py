@@ -184,10 +184,9 @@ def test_a_sweep_on_two_ranks_gives_two_runs():
 
 
 def test_submitits_local_executor():
-    finish(
-        start(QAT, "train", "-m", *SHORT, "hydra/launcher=submitit_local", "logger=csv", "seed=1,2", "run_dir=sweep")
-    )
-    assert len(list(Path("sweep").glob("*/export/model.onnx"))) == 2
+    settings = [*SHORT[:-1], "export=none", "logger=csv", "seed=1,2", "run_dir=sweep"]
+    finish(start(QAT, "train", "-m", "hydra/launcher=submitit_local", *settings))
+    assert not torch.equal(*(end_state(f"sweep/{job}")["model.head.weight"] for job in "01"))
 
 
 def test_fsdp2_by_name():

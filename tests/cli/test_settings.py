@@ -110,7 +110,7 @@ STARTS = {
     "train": ["train", *QUICK, "run_dir=new"],
     "resume": ["train", "run_dir=a", "resume=true", "trainer.max_epochs=3"],
     **{command: [command, "run_dir=a"] for command in COMMANDS if command != "train"},
-    "convert a float run": ["convert", "run_dir=f"],
+    "convert a float run": ["convert", "run_dir=f", "schedule.calibration_steps=2"],
     "evaluate a file": ["evaluate", "run_dir=a", "file=a/export/model.onnx"],
 }
 

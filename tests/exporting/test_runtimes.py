@@ -175,6 +175,7 @@ def test_openvino_compiles_for_the_sizes_that_the_caller_keeps_to(monkeypatch):
     assert kept == [{1}, {1}, {1, None}, {1, None}, {1, None}, {3, None}, {3, None}]
 
 
+@pytest.mark.every_runtime
 def test_attention_with_a_query_that_may_attend_to_nothing():
     def forward(m, x, mask):
         q, k, v = m.mix(x).unflatten(-1, (3, 2, 4)).permute(2, 0, 3, 1, 4)
@@ -185,3 +186,4 @@ def test_attention_with_a_query_that_may_attend_to_nothing():
     mask[0, 1] = False
     report, _ = exported(calibrated(model, x, mask), x, mask, tolerance=0.005)
     assert "LayerNormalization" in report.ops["float"]
+    assert report.runtimes["openvino"]["passed"]

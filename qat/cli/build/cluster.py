@@ -8,10 +8,9 @@ import joblib
 import torch
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
+from qat.cli.process import LAUNCHED
 from qat.support.errors import ConfigError
 
-#: Set in the ranks that `qat train` starts itself.
-LAUNCHED = "QAT_LAUNCHED_RANK"
 #: SLURM numbers a batch script's own step and an interactive one from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 

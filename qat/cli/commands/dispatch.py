@@ -1,7 +1,6 @@
 """Checks a job's config and runs its command. Each command is imported only then, as that takes seconds."""
 
 import functools
-import gc
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from qat.cli.config import effects
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, validated
-from qat.cli.process import silence_libraries
+from qat.cli.process import heavy_imports, silence_libraries
 
 _FUNCTIONS = {
     "train": "qat.cli.commands.train:train",
@@ -22,13 +21,8 @@ _FUNCTIONS = {
 
 @functools.cache
 def _imported(command: str) -> Callable[[Job, Config], None]:
-    """Imports a command with the garbage collector off, which would keep walking torch's millions of objects."""
-    gc.disable()
-    try:
+    with heavy_imports():
         return pkgutil.resolve_name(_FUNCTIONS[command])
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def run_command(job: Job) -> None:

@@ -6,6 +6,7 @@ the run's folder.
 
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from qat.cli.build.cluster import LAUNCHED
+from qat.cli.process import LAUNCHED, heavy_imports
 
 #: After one rank fails, the others get this long to stop by themselves.
 GRACE_SECONDS = 3.0
@@ -31,18 +32,20 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def _rank(rank: int, count: int, port: int, work: Callable[[], None]) -> None:
+def _rank(rank: int, count: int, port: int, pickled: bytes) -> None:
     os.environ.update({LAUNCHED: "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NODE_RANK": "0"})
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     # Data loaders would otherwise spawn their workers, as this process was spawned.
     multiprocessing.set_start_method(None, force=True)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    with heavy_imports():
+        work = pickle.loads(pickled)
     work()
 
 
 def launch(count: int, work: Callable[[], None]) -> int:
     """Runs `work`, which is pickled, in `count` ranks. Returns the exit status of the first that fails."""
-    ranks: Any = torch.multiprocessing.spawn(_rank, (count, free_port(), work), count, join=False)
+    ranks: Any = torch.multiprocessing.spawn(_rank, (count, free_port(), pickle.dumps(work)), count, join=False)
 
     def pass_on(*_: Any) -> None:
         for process in ranks.processes:

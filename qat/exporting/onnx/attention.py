@@ -37,7 +37,8 @@ def attention(
     scores = op.MatMul(scaled, op.Transpose(key, perm=[0, 1, 3, 2]))
     if attn_mask is None:
         return op.MatMul(op.Softmax(scores, axis=-1), value)
-    kept = op.Cast(attn_mask, to=ir.DataType.FLOAT)
-    scores = op.Add(scores, op.Mul(op.Sub(_number(1), kept), _number(-1e30)))
+    # Not as arithmetic on the mask: OpenVINO would reorder that, and lose the scores beside 1e30.
+    scores = op.Add(scores, op.Where(attn_mask, _number(0), _number(-1e30)))
     # A query that may attend to nothing gets zeros.
-    return op.Mul(op.MatMul(op.Softmax(scores, axis=-1), value), op.ReduceMax(kept, [-1], keepdims=1))
+    attends = op.ReduceMax(op.Cast(attn_mask, to=ir.DataType.FLOAT), [-1], keepdims=1)
+    return op.Mul(op.MatMul(op.Softmax(scores, axis=-1), value), attends)
