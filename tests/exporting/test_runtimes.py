@@ -187,3 +187,18 @@ def test_attention_with_a_query_that_may_attend_to_nothing():
     report, _ = exported(calibrated(model, x, mask), x, mask, tolerance=0.005)
     assert "LayerNormalization" in report.ops["float"]
     assert report.runtimes["openvino"]["passed"]
+
+
+@pytest.mark.every_runtime
+@pytest.mark.parametrize(
+    ("bits", "group_size", "packed"), [(4, None, 3), (4, 64, 3), (3, 16, 3), (4, 8, 0), (5, 32, 0)]
+)
+def test_weights_of_four_bits_stay_packed_and_a_tied_table_shares_them(bits, group_size, packed):
+    parts = {"table": nn.Embedding(2000, 96), "up": nn.Linear(96, 128), "down": nn.Linear(128, 96)}
+    model = Wired(lambda m, ids: F.linear(m.down(m.up(m.table(ids)).relu()), m.table.weight), **parts)
+    ids, qconfig = torch.randint(2000, (2, 5)), qat.QConfig.weight_only(weight_bits=bits, group_size=group_size)
+    report, run = exported(calibrated(model, ids, mapping=qconfig), ids, tolerance=1e-5)
+    assert report.ops["float"].get("MatMulNBits", 0) == packed
+    assert report.runtimes["openvino"]["passed"]
+    assert relative_error(run(ids[:1, :1]), model(ids[:1, :1])) < 1e-5
+    assert report.size_bytes["int8"] < (0.8 if bits <= 4 else 1.2) * sum(p.numel() for p in model.parameters())

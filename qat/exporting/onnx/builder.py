@@ -12,6 +12,8 @@ from qat.exporting.capture.markers import DOMAIN
 
 #: The key in a value's `meta` of the taps that it is the value of.
 TAPS = "qat_taps"
+#: The domain of ONNX Runtime's own ops.
+CONTRIB = "com.microsoft"
 _serial = itertools.count()
 
 

@@ -13,10 +13,10 @@ from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.markers import DOMAIN
 from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.interface.loaded_model import METADATA_KEY
-from qat.exporting.onnx import guards, patterns, taps
-from qat.exporting.onnx.builder import Builder, markers
+from qat.exporting.onnx import four_bits, guards, patterns, taps
+from qat.exporting.onnx.builder import CONTRIB, Builder, markers
 from qat.exporting.onnx.equalization import DIVIDED_BY, absorb_factors
-from qat.exporting.onnx.recurrent import CONTRIB, lower_recurrence
+from qat.exporting.onnx.recurrent import lower_recurrence
 from qat.exporting.onnx.weights import StoredWeight
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE
 from qat.numerics.weights import bias_integers, to_float16
@@ -118,6 +118,7 @@ class Int8Lowering(FloatLowering):
     def __init__(self, marked: ir.Model, captured: Captured, simulation: Simulation) -> None:
         super().__init__(marked, captured)
         self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
+        self.packed = four_bits.packed_weights(self.plan)
 
     def absorb(self, graph: ir.Graph) -> None:
         absorb_factors(graph, self.simulation)
@@ -185,10 +186,14 @@ class Int8Lowering(FloatLowering):
             table = build.constant(to_float16(frozen.operands.weight), name=frozen.layer.weight)
             return build("Cast", build("Gather", table, ids), to=_FLOAT)
         stored = self.stored(frozen)
+        if frozen.layer.weight in self.packed and (block := four_bits.block_of(frozen.layer)):
+            return four_bits.rows(build, stored, block, ids)
         rows = build("Cast", build("Gather", stored.integers(build), ids), to=_FLOAT)
         return build("Mul", rows, build("Gather", build.constant(stored.scale[:, None], name="scale"), ids))
 
     def linear(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
+        if block := four_bits.block_of(frozen.layer):
+            return self._biased(build, frozen, four_bits.product(build, self.stored(frozen), block, x))
         if frozen.layer.scheme == "dynamic" or (frozen.layer.scheme == "static" and frozen.layer.groups > 1):
             return self._biased(build, frozen, self.integer_product(build, frozen, x))
         if frozen.layer.scheme != "static" or (x.shape is not None and len(x.shape) == 2):

@@ -9,7 +9,7 @@ import torch
 from qat.exporting.capture.operands import FrozenLayer, FrozenRecurrence
 from qat.exporting.capture.taps import sweep_key
 from qat.exporting.onnx import taps
-from qat.exporting.onnx.builder import Builder
+from qat.exporting.onnx.builder import CONTRIB, Builder
 from qat.numerics.cells import GATES, Cell
 
 #: ONNX's op for each kind, its order of the gates in torch's letters, and its attributes.
@@ -19,7 +19,6 @@ _FUSED: dict[str, tuple[str, str, dict[str, Any]]] = {
     "rnn_tanh": ("RNN", "h", {}),
     "rnn_relu": ("RNN", "h", {"activations": ["Relu"]}),
 }
-CONTRIB = "com.microsoft"
 _FLOAT = ir.DataType.FLOAT
 
 
