@@ -27,9 +27,13 @@ BOTH = pytest.mark.parametrize(("runtime", "file"), [("litert", "model.tflite"),
 
 
 def mobile_net():
-    """Equalized gates, a padded pool, a concatenation, a transposed convolution and a mean."""
+    """Equalized gates and an in-place ReLU, a padded pool, a concatenation, a transposed convolution and a mean."""
     joined = Wired(lambda m, x: torch.cat((m.side(x), x), 1), side=nn.Conv2d(16, 8, 1))
+    stem = nn.Sequential(nn.Conv2d(3, 8, 1), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.Conv2d(8, 3, 1))
+    stem[1].weight.data = torch.logspace(-2, 0, 8)
+    stem[3].weight.data /= stem[1].weight.data.view(-1, 1, 1)
     return nn.Sequential(
+        stem,
         *uneven(nn.Hardswish)[:3],
         *(
             nn.SiLU(),

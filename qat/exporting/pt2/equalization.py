@@ -54,7 +54,7 @@ class _Absorber:
             return None
         if op_name(x) in ("hardtanh", "relu6") and self.plan.quantizers[quantizer].ceiling is not None:
             return self._absorbed(source(x), quantizer)  # The end of the quantizer's range stands in for the ReLU6.
-        if op_name(x) == "relu":
+        if op_name(x) in ("relu", "clone"):  # A ReLU that works in place reads a copy.
             return self._absorbed(source(x), quantizer) and x
         marked: Any = x.args[1] if op_name(x) in ("conv1d", "conv2d", "conv3d") else x
         if op_name(marked) != ("Linear" if marked is x else "Weight") or not (marker := read_marker(marked)):
