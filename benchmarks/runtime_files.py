@@ -128,7 +128,8 @@ def in_executorch(path: Path, like: Tensor) -> Callable[[Tensor], Run]:
     from executorch.runtime import Runtime
 
     program = Runtime.get().load_program(path)
-    return lambda x: lambda: [program.load_method("forward").execute([each]) for each in x.split(1)][-1][0].numpy()
+    held = program, program.load_method("forward")  # A method does not keep its program alive.
+    return lambda x: lambda: [held[1].execute([each]) for each in x.split(1)][-1][0].numpy()
 
 
 #: By runtime: what writes the float file and its quantizer's, and what opens a file. That gives, for an input, a

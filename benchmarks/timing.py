@@ -17,11 +17,12 @@ def interleaved_seconds(
 ) -> dict[Key, float]:
     """The median time of each step. They take turns, so that a busy moment hits them alike.
 
-    Short steps need `repeats` in a row: the threads of one runtime spin for a while, and slow the next one down.
+    Short steps need `repeats` in a row, after a pause: the threads of one runtime spin for a while, and slow the next.
     """
     times: dict[Key, list[float]] = {key: [] for key in steps}
-    for _ in range(warmup + rounds):
-        for key, step in (item for item in steps.items() for _ in range(repeats)):
+    for key, step in list(steps.items()) * (warmup + rounds):
+        time.sleep(0.15 * (repeats > 1))
+        for _ in range(repeats):
             start = time.perf_counter()
             step()
             if torch.cuda.is_initialized():

@@ -46,7 +46,7 @@ ONNX_RUNTIME_KERNELS = Kernels(
     fuse_relu=frozenset({"add"}),
     write_floats=frozenset({"product", "transposed_convolution"}),
     dynamic=frozenset({"product"}),
-    conversion_cost=80,
+    conversion_cost=160,
 )
 _WRITING_FLOATS = replace(ONNX_RUNTIME_KERNELS, write_floats=frozenset(get_args(Kind)), conversion_cost=0)
 XNNPACK_KERNELS = Kernels(

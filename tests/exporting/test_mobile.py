@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from commands import SHORT, report_in
-from nets import Wired, calibrated, images, relative_error, uneven
+from nets import Wired, calibrated, images, relative_error, sites, uneven
 from torch import nn
 from torchvision.ops import SqueezeExcitation
 
@@ -77,8 +77,9 @@ class Encoder(nn.Module):
 @BOTH
 def test_a_transformer_with_static_dynamic_and_float_layers(runtime, file):
     ids, mask = torch.randint(50, (16, 6)), torch.arange(6) < torch.randint(1, 7, (16, 1))
-    mapping = qat.QConfigMapping().set_module_name("mix", qat.QConfig.dynamic()).set_module_name("head", None)
+    mapping = qat.QConfigMapping().set_module_name("up", qat.QConfig.static()).set_module_name("head", None)
     model = calibrated(Encoder(), ids, mask, runtime=runtime, mapping=mapping)
+    assert [sites(model)[f"{name}:linear"].status for name in ("mix", "up", "down")] == ["dynamic", "int8", "dynamic"]
     report = qat.export(model, file, (ids[:1], mask[:1]))
     product = "FULLY_CONNECTED" if runtime == "litert" else "linear"
     assert (report.ops["int8"][product], report.ops["float"][product]) == (3, 1)

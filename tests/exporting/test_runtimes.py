@@ -133,12 +133,9 @@ def test_xnnpack_gets_no_weight_of_minus_128_and_no_rounded_divisor():
     mapping = torch.ao.quantization.get_default_qat_qconfig_mapping("qnnpack")
     layer = sites(qat.prepare(Net(), mapping, images(), runtime="litert"))["head:linear"].layer
     assert layer.spec.integer_range == (-127, 127)
-    model, x = (
-        Wired(lambda m, x: m.top(x) / m.bottom(x), top=nn.Linear(8, 8), bottom=nn.Linear(8, 8)),
-        torch.randn(256, 8),
-    )
+    model, x = (Wired(lambda m, x: 1 / m.b(m.a(x)), a=nn.Linear(8, 8), b=nn.Linear(8, 8)), torch.randn(256, 8))
     assert calibrated(model, x, runtime="litert")(x).isfinite().all()
-    assert [sites(model)[f"{name}:linear"].status for name in ("top", "bottom")] == ["int8", "dynamic"]
+    assert [sites(model)[f"{name}:linear"].status for name in "ab"] == ["int8", "dynamic"]
 
 
 def gated_blocks(kernel=1, width=320):

@@ -78,6 +78,11 @@ class Placement:
             return True
         return any(user in self.static and user.role == "weighted" for user in self._consumers.get(node, ()))
 
+    def stands_alone(self, group: Group) -> bool:
+        """Whether no int8 op writes the layer's input or reads its result."""
+        writers = (self.flow.group_ending.get(origin) for origin in self.flow.origins(group.head.inputs[0]))
+        return not self._wanted(group.tail) and not any(each and each.head in self.static for each in writers)
+
     def has_output_range(self, group: Group) -> bool:
         head = group.head
         if head not in self.static or head.recurrence:

@@ -116,13 +116,16 @@ class _Planner:
         """The layers that `auto` does not make static, each with its scheme and the reason."""
         schemes: dict[Node, tuple[Scheme, str]]
         schemes = dict.fromkeys(slower_in_int8(self.placement), ("weight_only", SLOWER_IN_INT8))
-        for tail in near_singularities(self.graph) if self.kernels.rounds_outputs else ():
-            if (
-                (group := self.flow.group_ending.get(tail))
-                and group.head.weight
-                and self.choices[group.head.id].is_auto
+        singular = set(near_singularities(self.graph)) if self.kernels.rounds_outputs else None
+        for head, group in self.flow.groups.items():
+            if singular is None or not (
+                head.weight and head in self.placement.static and self.choices[head.id].is_auto
             ):
-                schemes[group.head] = "dynamic", "a static layer's result would be rounded, which can make infinities"
+                continue
+            if group.tail in singular:
+                schemes[head] = "dynamic", "a static layer's result would be rounded, which can make infinities"
+            elif head.kind == "product" and self.placement.stands_alone(group):
+                schemes[head] = "dynamic", "between float ops, a static layer would convert twice"
         return schemes
 
     def _qconfig(self, node: Node) -> QConfig | None:
