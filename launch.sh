@@ -11,21 +11,24 @@ set -euo pipefail
 project=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv=${QAT_VENV:-$project/.venv}
 
+# ONNX Runtime has no build for a newer Python than .python-version names.
 find_python() {
-    for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
-        if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+    local version
+    version=$(<"$project/.python-version")
+    for candidate in ${PYTHON:-python$version python3 python}; do
+        if [[ $("$candidate" -V 2>/dev/null) == "Python $version."* ]]; then
             echo "$candidate"
             return
         fi
     done
-    echo "error: qat needs Python 3.11 or newer. Install it, or name it with PYTHON=/path/to/python." >&2
+    echo "error: qat needs Python $version. Install it, or name it with PYTHON=/path/to/python." >&2
     return 1
 }
 
-# Installs the project with the given extras, unless that was done since pyproject.toml last changed.
+# Installs the project with the given extras, unless that was done since its requirements last changed.
 install() {
     local stamp="$venv/.installed${1:+-$1}" wanted
-    wanted="$project $(cksum <"$project/pyproject.toml")"
+    wanted="$project $(cat "$project/pyproject.toml" "$project/litert-converter.txt" | cksum)"
     [[ $(cat "$stamp" 2>/dev/null) == "$wanted" ]] && return
     mkdir -p "$venv"
     (
@@ -37,9 +40,17 @@ install() {
             python=$(find_python)
             "$python" -m venv "$venv"
         fi
+        if ! "$venv/bin/python" -c 'import sys; sys.exit(sys.version_info < (3, 14))'; then
+            echo "error: $venv has a Python that is too old. Delete that folder, and run this again." >&2
+            exit 1
+        fi
         # Most of these modules are never imported, and Python compiles the others on first use, if it may store them.
-        "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
-            ${PYTHONDONTWRITEBYTECODE:+--compile} --editable "$project${1:+[$1]}" >&2
+        pip=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile)
+        pip+=(${PYTHONDONTWRITEBYTECODE:+--compile})
+        "${pip[@]}" --no-warn-conflicts --editable "$project${1:+[$1]}" >&2
+        if [[ $1 =~ litert|test|peers ]]; then
+            "${pip[@]}" --no-deps --requirement "$project/litert-converter.txt" >&2
+        fi
         echo "$wanted" | tee "$venv/.installed" >"$stamp"
     ) 9>"$venv/.lock"
 }

@@ -52,7 +52,7 @@ def openvino_files(model: nn.Module, x: Tensor, folder: Path, is_transformer: bo
 
 def litert_files(model: nn.Module, x: Tensor, folder: Path, is_transformer: bool) -> None:
     import litert_torch
-    from ai_edge_quantizer import quantizer, recipe
+    from litert_quantizer import quantizer, recipe
 
     litert_torch.convert(model, (x[:1],), enable_x64=True).export(plain := str(folder / "float.tflite"))
     tool = quantizer.Quantizer(plain, recipe.dynamic_wi8_afp32() if is_transformer else recipe.static_wi8_ai8())

@@ -5,14 +5,11 @@ import statistics
 import time
 from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
-Key = TypeVar("Key", bound=Hashable)
 
-
-def interleaved_seconds(
+def interleaved_seconds[Key: Hashable](
     steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3, repeats: int = 1
 ) -> dict[Key, float]:
     """The median time of each step. They take turns, so that a busy moment hits them alike.

@@ -43,6 +43,7 @@ def quicker_exports():
     composites = mock.patch.object(utils, "_materialize_cpp_cia_ops", functools.cache(utils._materialize_cpp_cia_ops))
     with table, composites, mock.patch.object(latency, "_RUNS", 3):  # No test depends on a timing.
         yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

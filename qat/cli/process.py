@@ -1,5 +1,6 @@
 """Warning filters and error reporting, for a command's main process and for each rank."""
 
+import atexit
 import gc
 import logging
 import sys
@@ -50,3 +51,4 @@ def heavy_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton's bindings report their frozen objects as leaks.

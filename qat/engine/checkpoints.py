@@ -6,7 +6,7 @@ import pickle
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ KEY = "qat"
 
 #: Plain holders of data that often sit among a module's hyperparameters.
 _HARMLESS: list[Any] = [type(Path()), argparse.Namespace]
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def require_intact(path: str | os.PathLike[str]) -> None:
@@ -134,7 +132,7 @@ def run_load_hook(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         hook(checkpoint)
 
 
-def restore(model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
+def restore[Model: nn.Module](model: Model, checkpoint: str | os.PathLike[str] | Mapping[str, Any]) -> Model:
     """Rebuilds a quantized model from a checkpoint, with no need for the mapping or for example inputs.
 
     Args:

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from types import CellType, FunctionType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,6 @@ from qat.support.torch_private import (
     undo_module_compile,
 )
 
-Model = TypeVar("Model", bound=nn.Module)
 #: Copies a tensor's values, and decides which device the copy is on.
 Place = Callable[[Tensor], Tensor]
 
@@ -117,7 +116,7 @@ def _restore_scripted_parameters(module: nn.Module) -> None:
             setattr(module, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
 
 
-def _copy(model: Model, place: Place) -> Model:
+def _copy[Model: nn.Module](model: Model, place: Place) -> Model:
     simulation_of(model).range_updates.settle()
     try:
         with torch.inference_mode(False):
@@ -137,19 +136,19 @@ def _copy(model: Model, place: Place) -> Model:
     return replica
 
 
-def cpu_replica(model: Model) -> Model:
+def cpu_replica[Model: nn.Module](model: Model) -> Model:
     """A copy with all its tensors on the CPU: in fp32 and eval mode, with fake-quant on and the observers off."""
     replica = _copy(model, _on_cpu)
     with torch.inference_mode(False):
         return replica.cpu().float()
 
 
-def device_replica(model: Model) -> Model:
+def device_replica[Model: nn.Module](model: Model) -> Model:
     """A copy whose tensors are where the model's are: in eval mode, with fake-quant on and the observers off."""
     return _copy(model, _on_same_device)
 
 
-def weightless_replica(model: Model) -> Model:
+def weightless_replica[Model: nn.Module](model: Model) -> Model:
     """A copy whose parameters take no memory. Replicas of it have zeros for weights."""
     return _copy(model, _without_weights)
 

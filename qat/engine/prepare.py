@@ -1,7 +1,7 @@
 """`prepare` and `set_phase`: quantization-aware training without Lightning."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,8 +19,6 @@ from qat.support.errors import ConfigError
 from qat.support.examples import as_examples
 from qat.support.torch_private import compiled_inside
 from qat.support.tracing_speed import garbage_collector_paused
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -73,7 +71,7 @@ def _default_mapping(modules: dict[str, nn.Module]) -> QConfigMapping:
     return mapping
 
 
-def prepare(
+def prepare[Model: nn.Module](
     model: Model,
     mapping: Any = None,
     example_inputs: Any = None,
@@ -148,7 +146,7 @@ def _same_numbers(plan: Plan, other: Plan) -> bool:
     return plan.roots == other.roots and list(plan.quantization().items()) == list(other.quantization().items())
 
 
-def set_phase(
+def set_phase[Model: nn.Module](
     model: Model,
     *,
     observe: bool | None = None,

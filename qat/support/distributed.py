@@ -4,15 +4,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from qat.support.errors import RankError, first_line
-
-Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
 
@@ -44,7 +42,7 @@ class Ranks:
     def all(cls) -> "Ranks":
         return cls(dist.get_rank(), dist.get_world_size()) if many_ranks() else cls()
 
-    def gather(self, value: Result) -> list[Result]:
+    def gather[Result](self, value: Result) -> list[Result]:
         """Every rank's value, on every rank."""
         values = [value] * self.count
         if self.count > 1:
@@ -58,7 +56,7 @@ class Ranks:
             dist.broadcast_object_list(holder, src=0)
         return holder[0]
 
-    def on_each(self, work: Callable[[], Result]) -> Result:
+    def on_each[Result](self, work: Callable[[], Result]) -> Result:
         """Runs `work`, which may take any time and must make no collective. If it fails on one rank, all raise."""
         if self.count == 1:
             return work()
@@ -73,7 +71,7 @@ class Ranks:
                 raise RankError(f"Rank {rank} failed: {failure}")
         return result
 
-    def on_first(self, work: Callable[[], Result]) -> Result | None:
+    def on_first[Result](self, work: Callable[[], Result]) -> Result | None:
         """`on_each` for work that only rank 0 does. The others get None."""
         return self.on_each(work if self.rank == 0 else lambda: None)
 

@@ -79,7 +79,7 @@ def forward_pre_hooks(module: nn.Module) -> dict[Any, Any]:
 
 def compiled_inside(module: nn.Module) -> nn.Module | None:
     """The real module, if this one is the shell that `torch.compile` puts around it."""
-    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401  (TorchScript's has no get)
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # TorchScript's has no get.
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
@@ -16,8 +16,6 @@ from qat.tasks.readers.names import folded, nfc
 
 #: Version 1 is a run of the first release. It keeps the files, labels and split that it was trained with.
 _STATE_VERSION = 2
-
-Sample = TypeVar("Sample")
 
 
 class SplitData(LightningDataModule):
@@ -136,7 +134,7 @@ class SplitData(LightningDataModule):
         self.classes = list(found)
         return {name: label for label, name in enumerate(found)}
 
-    def hold_out(
+    def hold_out[Sample](
         self, samples: Sequence[Sample], labels: list[int], identities: Sequence[str]
     ) -> tuple[list[Sample], list[Sample]]:
         """Splits samples into those for training and those for validation.

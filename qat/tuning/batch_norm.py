@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
-from qat.engine.prepare import Model, unwrapped
+from qat.engine.prepare import unwrapped
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.support.distributed import many_ranks, over_ranks
 from qat.support.examples import Example
@@ -53,7 +54,7 @@ def reestimate_on(
                 each /= dist.get_world_size()
 
 
-def reestimate_batch_norm(model: Model, batches: Iterable[Any]) -> Model:
+def reestimate_batch_norm[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     """Sets every batch norm's statistics to their means over `batches`, across all ranks.
 
     This is BN re-estimation (Nagel et al. 2022, arXiv:2203.11086). With few bits, weights flip between neighbouring

@@ -9,6 +9,7 @@ import torchvision
 import transformers
 from nets import Wired, calibrated, exported, images, int8_share, relative_error, sites, step
 from torch import nn
+from torch.jit._script import script  # Public before torch 2.16.
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
@@ -26,7 +27,7 @@ def trained_norm(norm):
     return norm
 
 
-@torch.jit.script
+@script
 def scripted_swish(x):
     return x * torch.sigmoid(x)
 

@@ -113,6 +113,15 @@ def test_the_command_ships_a_tflite_file_that_litert_alone_runs():
     numpy.testing.assert_array_equal(alone, qat.load("a/export/model.tflite")(x))
 
 
+def test_a_missing_converter_is_named(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name, *more: None if name == "litert_torch" else find(name, *more)
+    )
+    with pytest.raises(qat.QatError, match=r"pip install --no-deps -r litert-converter\.txt"):
+        qat.export(calibrated(uneven(), images(), runtime="litert"), "model.tflite", images())
+
+
 def test_a_plan_for_another_runtime_is_refused():
     with pytest.raises(qat.QatError, match="prepare it with runtime='executorch'"):
         qat.export(calibrated(uneven(), images()), "model.pte", images())

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from nets import Wired, calibrated, relative_error, sites, step
 from torch import nn
+from torch.jit._script import script  # These two were public before torch 2.16.
+from torch.jit._trace import trace
 
 import qat
 
@@ -62,7 +64,7 @@ class Gate(nn.Module):
 
 
 @FORMATS
-@pytest.mark.parametrize("compile_child", [torch.jit.script, lambda child: torch.jit.trace(child, torch.ones(2, 8))])
+@pytest.mark.parametrize("compile_child", [script, lambda child: trace(child, torch.ones(2, 8))])
 def test_a_torchscript_child(compile_child, file, runtime):
     model = nn.Sequential(nn.Linear(8, 8), compile_child(Gate()), nn.Linear(8, 4))
     report = assert_ships(model, torch.randn(16, 8), torch.randn(5, 8), file, runtime)

@@ -69,7 +69,8 @@ def test_four_bit_weights_are_packed_and_run_on_int8_kernels(scheme, group_size)
     assert ("-7..7 per group of 32" if group_size else "-7..7 per channel") in qat.describe(model)
     step(model.train(), x)
     report, _ = exported(model, x, tolerance=0.005)
-    assert sum(t.data_type == t.INT4 for t in onnx.load("model.onnx").graph.initializer) == 2
+    as_int4 = sum(t.data_type == t.INT4 for t in onnx.load("model.onnx").graph.initializer)
+    assert (report.ops["float"]["MatMulNBits"] if scheme == "weight_only" else as_int4) == 2
     assert report.size_bytes["float"] / report.size_bytes["int8"] > 6
     assert bool(report.ops["int8"]) == (scheme != "weight_only")
     assert report.runtimes["openvino"]["passed"]

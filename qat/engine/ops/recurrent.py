@@ -1,14 +1,13 @@
 """A common view of the arguments of every recurrent op: layers, cells, and padded or packed sequences."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from qat.engine.ops.op import Arguments
 
 #: A tensor, or a value of a file's graph.
-Value = TypeVar("Value")
 
 
 class SweepTensors(NamedTuple):
@@ -42,7 +41,7 @@ class RecurrentCall:
         each = len(parameters) // (layers * self.directions)
         self.sweeps = [_sweep(parameters[i : i + each], has_biases) for i in range(0, len(parameters), each)]
 
-    def run_sweeps(
+    def run_sweeps[Value](
         self,
         x: Value,
         sweep: Callable[[int, Value], tuple[Value, Sequence[Value]]],

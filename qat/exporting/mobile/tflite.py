@@ -1,5 +1,6 @@
 """Writes a `.tflite` file with LiteRT's converter."""
 
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from qat.engine.simulation.simulation import Simulation
+from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.mobile import patterns, tflite_edits
 from qat.exporting.mobile.lowering import XnnpackLowering, has_kernel
 from qat.exporting.mobile.writer import MobileWriter
 from qat.exporting.pt2.lowering import FloatLowering
+from qat.support.errors import ExportError
 
 
 class _Lowering(XnnpackLowering):
@@ -56,6 +60,14 @@ class TfliteWriter(MobileWriter):
     """The `Writer` of `.tflite` files."""
 
     lowering = _Lowering
+
+    def __init__(self, captured: Captured, simulation: Simulation) -> None:
+        if importlib.util.find_spec("litert_torch") is None:
+            raise ExportError(
+                "Writing a .tflite file needs LiteRT's converter. Install it in the project's folder: "
+                "pip install --no-deps -r litert-converter.txt"
+            )
+        super().__init__(captured, simulation)
 
     def convert(self, module: FloatLowering, inputs: Sequence[Tensor], metadata: str) -> bytes:
         os.environ.setdefault("LITERT_TORCH_SHOW_PROGRESS", "no")

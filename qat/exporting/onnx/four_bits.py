@@ -1,6 +1,6 @@
 """Weight-only layers of up to 4 bits, which stay packed in memory.
 
-At one token a linear layer waits for its weight to be read, so ONNX Runtime's MatMulNBits is faster than a float product.
+At one token a linear layer waits for its weight to be read, so ONNX Runtime's MatMulNBits beats a float product.
 """
 
 import onnx_ir as ir

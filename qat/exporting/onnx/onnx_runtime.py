@@ -44,7 +44,7 @@ class OnnxRuntimeModel(LoadedModel):
             return _session(self.path, options, self.path)
         # The kernels that this switch picks are about half as fast, so a CPU that is exact without it goes without.
         options.add_session_config_entry("session.x64quantprecision", "1")
-        return _session(saturation.with_private_weights(self.path), options, self.path)
+        return _session(saturation.for_exact_kernels(self.path), options, self.path)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         arrays = {name: x.numpy() for name, x in zip(self.signature.inputs, tensors, strict=True)}

@@ -10,6 +10,8 @@ import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 _PROBE_SIZE = 64
+#: The positions of these ops' weights and zero points.
+_SIGNED_INPUTS = {"MatMulInteger": (1, 3), "DynamicQuantizeLSTM": (1, 2, 9, 11)}
 
 
 def is_wrong_in(run: Callable[[bytes, numpy.ndarray], numpy.ndarray]) -> bool:
@@ -44,15 +46,34 @@ def cpu_saturates() -> bool:
     return is_wrong_in(run)
 
 
-def with_private_weights(path: Path) -> Path | bytes:
-    """The file with a copy of each int8 tensor for each of its readers.
+def _make_unsigned(graph: onnx.GraphProto, offset: str) -> None:
+    """Adds 128 to the weights and zero points that the runtime's own switch would miss, as in a loop's body."""
+    nodes = []
+    for node in graph.node:
+        for slot in _SIGNED_INPUTS.get(node.op_type, ()):
+            wide, shifted, unsigned = (f"{node.output[0]}_{slot}_{step}" for step in ("wide", "shifted", "unsigned"))
+            nodes.append(helper.make_node("Cast", [node.input[slot]], [wide], to=TensorProto.INT32))
+            nodes.append(helper.make_node("Add", [wide, offset], [shifted]))
+            nodes.append(helper.make_node("Cast", [shifted], [unsigned], to=TensorProto.UINT8))
+            node.input[slot] = unsigned
+        for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+            _make_unsigned(body, offset)
+        nodes.append(node)
+    graph.ClearField("node")
+    graph.node.extend(nodes)
 
-    ONNX Runtime converts int8 weights and zero points to uint8 reader by reader, and fails on one that is shared.
+
+def for_exact_kernels(path: Path) -> Path | bytes:
+    """The file, ready for the uint8 kernels of `session.x64quantprecision`.
+
+    That switch converts int8 tensors reader by reader, and fails on one that is shared. So each reader gets a copy.
     """
     model = onnx.load(path, load_external_data=False)
     tensors = {tensor.name: tensor for tensor in model.graph.initializer if tensor.data_type == TensorProto.INT8}
     if not tensors:
         return path  # A float file, whose weights may lie beside it.
+    model.graph.initializer.append(offset := numpy_helper.from_array(numpy.asarray(128, numpy.int32), "to_unsigned"))
+    _make_unsigned(model.graph, offset.name)
     read: set[str] = set()
     graphs = [model.graph]
     for graph in graphs:

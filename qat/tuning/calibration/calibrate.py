@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qat.engine.prepare import Model, unwrapped
+from qat.engine.prepare import unwrapped
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.numerics.activations import as_observed, extremes
@@ -237,7 +237,7 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
         ranges.discard()
 
 
-def calibrate(model: Model, batches: Iterable[Any]) -> Model:
+def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     """Fits a prepared model's quantization to sample data, without training.
 
     It equalizes channels (as in SmoothQuant), clips the ranges, rounds small layers with GPTQ and corrects biases, each
