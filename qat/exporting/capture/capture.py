@@ -127,7 +127,7 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
     tensors, auto = tuple(tensors_in(fresh(example))), torch.export.Dim.AUTO
     dynamic = tuple({axis: auto for tensor, axis in free if tensor == i} for i in range(len(tensors)))
     marking = simulation.handled_by(lambda: Tapping(Marking(frozen, executions), taps))
-    with exporting(), marking, keeping_len_free(network):
+    with exporting(guards), marking, keeping_len_free(network):
         program = torch.export.export(_Flat(network, run).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
     keys, digest = list(taps.markers), weights_digest(network)
     captured = Captured(program, frozen, signature, example, called.result, keys, simulation.plan, digest)

@@ -8,7 +8,7 @@ from io import StringIO
 from torch import fx
 
 from qat.engine.intercept.places import place_of
-from qat.exporting.capture.guards import PLACE
+from qat.exporting.capture.guards import PLACE, Guards
 from qat.support.errors import ExportError, QatError, first_line
 from qat.support.quiet import quietly
 from qat.support.tracing_speed import cuda_looked_for_once, garbage_collector_paused
@@ -54,8 +54,8 @@ def cannot_export(cause: str, place: str | None, remedy: str) -> ExportError:
 
 
 @contextmanager
-def exporting() -> Iterator[None]:
-    """Silences torch's exporters, and raises an ExportError for whatever they raise."""
+def exporting(guards: Guards | None = None) -> Iterator[None]:
+    """Silences torch's exporters, and raises an ExportError for whatever they raise. `guards` watch the capture."""
     try:
         with quietly(), redirect_stderr(StringIO()), garbage_collector_paused(), cuda_looked_for_once():
             yield
@@ -64,4 +64,6 @@ def exporting() -> Iterator[None]:
     except Exception as error:
         gist = first_line(_chain(error)[-1])
         cause, remedy = next((known for word, known in _KNOWN.items() if word in gist), (gist[:300], OTHER_REMEDY))
-        raise cannot_export(cause, _where(error), remedy) from error
+        if not (place := _where(error)) and guards and guards.transformed:
+            (cause, remedy), place = _TRANSFORMED, str(guards.transformed)  # torch notices only after the pass.
+        raise cannot_export(cause, place, remedy) from error

@@ -16,7 +16,7 @@ from qat.engine.intercept.places import Place, here
 from qat.exporting.capture.dynamic_shapes import Dimension
 from qat.exporting.interface.conditions import Expression
 from qat.support.overriding import overriding
-from qat.support.torch_private import name_of
+from qat.support.torch_private import in_func_transform, name_of
 
 #: The key under which each node of the graph has its `Place`, in `node.meta["custom"]`.
 PLACE = "qat_place"
@@ -65,6 +65,8 @@ class Guards(TorchFunctionMode):
         #: For each dimension that the model's code has fixed: where.
         self.fixed_at: dict[Dimension, Place] = {}
         self.op: str | None = None
+        #: The first op that ran under one of `torch.func`'s transforms.
+        self.transformed: Place | None = None
 
     @contextmanager
     def watching(self, inputs: Sequence[Tensor]) -> Iterator[None]:
@@ -84,6 +86,8 @@ class Guards(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         outer, self.op = self.op, name_of(func)
         try:
+            if self.transformed is None and in_func_transform():
+                self.transformed = here()
             if self.op == "squeeze":
                 self._note_squeezed(*args, **(kwargs or {}))
             with torch.fx.traceback.annotate({PLACE: str(here())}):
