@@ -19,8 +19,6 @@ import torch
 from pretrained import Entry
 from timing import interleaved_seconds, machine
 from torch import Tensor, nn
-from torch.jit._freeze import freeze  # Private since torch 2.16, and still torch.ao's fastest form.
-from torch.jit._trace import trace
 
 import qat
 from qat.config.runtimes import RUNTIMES
@@ -38,7 +36,7 @@ def torch_ao(entry: Entry) -> dict[str, Callable[[Tensor], Tensor]]:
     for convert in (peers.fx_calibrated, *[peers.ao_dynamic] * (not has_convolutions)):
         with contextlib.suppress(Exception):
             converted = convert(entry.model, x.split(8))
-            runs[convert.__name__] = freeze(trace(converted, x[:1], check_trace=False).eval())
+            runs[convert.__name__] = torch.jit.freeze(torch.jit.trace(converted, x[:1], check_trace=False).eval())
     return runs
 
 

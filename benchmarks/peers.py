@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.ao import quantization
 from torch.ao.quantization import quantize_fx
+from torch.jit import _freeze, _script, _trace
 
 # NNCF and OpenVINO report to their makers, unless they find no telemetry package.
 sys.modules.setdefault("openvino_telemetry", None)
 os.environ["NNCF_CI"] = "1"
+# torch 2.16 made these private. OpenVINO's converter calls them, and torch.ao's models are fastest when frozen.
+torch.jit.trace, torch.jit.script, torch.jit.freeze = _trace.trace, _script.script, _freeze.freeze
 
 
 def fx_training(model: nn.Module, x: Tensor) -> nn.Module:
