@@ -4,6 +4,7 @@
 """
 
 import copy
+import importlib.util
 import os
 import random
 
@@ -24,9 +25,20 @@ def distance(got, expected):
     return max(float((a - b).norm() / (b.norm() + 1e-6)) for a, b in zip(got, expected, strict=True))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+#: Each of these once went wrong in that runtime's converter.
+ON_PHONES = [*((seed, "litert") for seed in (3, 17, 23, 31)), *((seed, "executorch") for seed in (47, 54, 61))]
+needs_converters = pytest.mark.skipif(not importlib.util.find_spec("litert_torch"), reason="needs LiteRT's converter")
+
+
+@pytest.mark.parametrize(
+    ("seed", "planned_for"),
+    [
+        *((seed, PLANNED_FOR) for seed in SEEDS),
+        *(pytest.param(*case, marks=[pytest.mark.slow, needs_converters]) for case in ON_PHONES),
+    ],
+)
 @torch.no_grad()
-def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulation(seed):
+def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulation(seed, planned_for):
     model, draw = RandomGraph(seed).eval(), random.Random(seed)
     plain, story = copy.deepcopy(model), (model.program, model.outputs)
 
@@ -34,9 +46,9 @@ def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulati
         return torch.randn(batch, CHANNELS, draw.randint(2, 9), draw.randint(3, 9))
 
     x, qconfig = sample(32), draw.choice(QCONFIGS)
-    if PLANNED_FOR in ("litert", "executorch") and qconfig is QCONFIGS[-1]:
+    if planned_for in ("litert", "executorch") and qconfig is QCONFIGS[-1]:
         qconfig = None
-    qat.calibrate(qat.prepare(model, qconfig, x[:2], runtime=PLANNED_FOR), [x])
+    qat.calibrate(qat.prepare(model, qconfig, x[:2], runtime=planned_for), [x])
     for training in (False, True):
         floating = qat.set_phase(copy.deepcopy(model), fake_quant=False).train(training)
         assert distance(floating(x), copy.deepcopy(plain).train(training)(x)) < 1e-5, story
@@ -47,21 +59,23 @@ def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulati
         return  # A layer reads nothing but float's own noise, such as the mean of a centred value.
 
     file, runtime = ("model.pt2", "torch") if seed % 4 == 3 else ("model.onnx", "onnxruntime")
-    if PLANNED_FOR != "onnxruntime":
-        file, runtime = f"model{RUNTIMES[PLANNED_FOR].suffix}", PLANNED_FOR
+    if planned_for != "onnxruntime":
+        file, runtime = f"model{RUNTIMES[planned_for].suffix}", planned_for
     with torch.enable_grad():
         has_only_dead_layers = not any(output.requires_grad for output in plain(x))
     if has_only_dead_layers:
         with pytest.raises(qat.QatError, match="no quantized op leads to its outputs"):
             qat.export(model, file, x, runtimes=runtime)
         return
-    report = qat.export(model, file, x[: draw.randint(1, 3)], runtimes=runtime)
+    report = qat.export(model, file, first := x[: draw.randint(1, 3)], runtimes=runtime)
     run = qat.load(file, runtime)
+    assert distance(run(first), model(first)) < 0.002 + noise, story
     for other in (x, sample(1), sample(5), sample(16)):
         try:
             got = run(other)
         except qat.QatError:
-            assert other is not x, story
+            # A file of fixed sizes takes no other batch if the samples' results do not differ.
+            assert other is not x or planned_for in ("litert", "executorch"), story
             assert report.conditions or len(report.fixed_axes["x"]) > 1, story
         else:
             assert distance(got, model(other)) < 0.002 + noise, story

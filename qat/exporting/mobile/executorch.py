@@ -38,7 +38,8 @@ class ExecuTorchModel(FixedSizeModel):
         self.lock = threading.Lock()  # A method has one set of buffers.
 
     def _text(self, method: str) -> str:
-        return self.program.load_method(method).execute([])[0]
+        with without_native_logs():
+            return self.program.load_method(method).execute([])[0]
 
     def run_once(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         # The runtime reads a tensor's memory in the order that the file was written for, whatever its strides.

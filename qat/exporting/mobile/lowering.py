@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from qat.config.runtimes import XNNPACK_KERNELS
+from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import simulated_bias
+from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.operands import FrozenLayer
-from qat.exporting.mobile import patterns
+from qat.exporting.mobile import fences, patterns
 from qat.exporting.pt2.lowering import Int8Lowering
 from qat.numerics.weights import per_row
 
@@ -21,6 +23,16 @@ _INT8, _WEIGHTS = (-128, 127, torch.int8), (-127, 127, torch.int8)
 
 class XnnpackLowering(Int8Lowering):
     """Activations are int8 here: the simulation's uint8 integers less 128. It returns the outputs, then the taps."""
+
+    def __init__(self, marked: fx.GraphModule, captured: Captured, simulation: Simulation) -> None:
+        super().__init__(marked, captured, simulation)
+        static = {key for key, each in self.layers.items() if each.layer.scheme == "static" and has_kernel(each)}
+        #: By id: the layers that compute in float after all, as a float op reads their result before it is rounded.
+        self.in_float = {id(self.layers[key]) for key in static - fences.put_up(self.walk.graph, static)}
+
+    def fence(self, x: Tensor) -> Tensor:
+        """For a converter that spreads grids: the same values, through an op that stops it."""
+        return x
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
         #: Like `rounded`, for the tensors that went into a quantize op.
@@ -64,6 +76,8 @@ class XnnpackLowering(Int8Lowering):
         return self.activation(x, self.rounded[id(x)][1]) if id(x) in self.rounded else x
 
     def after(self, node: fx.Node, result: Any) -> Any:
+        if fences.FENCE in node.meta:
+            return self.fence(result)
         if (scale := node.meta.get(patterns.CONSTANT_SCALE)) is None:
             return result
         return _ops.dequantize_per_tensor(_ops.quantize_per_tensor(result, scale, -128, *_INT8), scale, -128, *_INT8)
@@ -71,7 +85,7 @@ class XnnpackLowering(Int8Lowering):
     def weight(self, layer: FrozenLayer) -> Tensor:
         if (floats := self.kept((id(layer), "floats"))) is None:
             return super().weight(layer)
-        if not has_kernel(layer):
+        if not has_kernel(layer) or id(layer) in self.in_float:
             return floats
         grid = (self.kept((id(layer), "scales")), self.kept((id(layer), "zeros")), layer.axis, *_WEIGHTS)
         return _ops.dequantize_per_channel(_ops.quantize_per_channel(floats, *grid), *grid)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from qat.exporting.pt2.marked import constant, copy_of, op_name, quantizer_of, readers, source
+from qat.numerics.batch_norm import as_affine
 from qat.numerics.gates import FACTOR_LEVELS, GATED_OPS
 
 _aten = torch.ops.aten
 #: Ops that only move or select values, so quantizing before them is the same as quantizing after.
-_MOVING = {
+MOVING = {
     *("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze", "permute", "transpose", "slice"),
     *("max_pool1d", "max_pool2d", "relu"),
 }
@@ -44,6 +45,22 @@ def _drop_copies(module: fx.GraphModule) -> None:
     for node in _nodes(module, "view", "_unsafe_view"):
         if isinstance(node.args[1], list):
             node.target = _aten.reshape.default  # A view may have relied on a copy.
+
+
+def _spell_out_for_converters(module: fx.GraphModule) -> None:
+    """LiteRT's converter knows no `alpha`, and ExecuTorch's fails on a batch norm whose tensors are constants."""
+    call = module.graph.call_function
+    for node in (node for node in _nodes(module, "add", "sub") if node.kwargs.get("alpha", 1) != 1):
+        with module.graph.inserting_before(node):
+            node.update_arg(1, call(operator.mul, (node.args[1], node.kwargs["alpha"])))
+        node.args[1].meta["val"], node.kwargs = node.meta["val"], {}
+    for node in _nodes(module, "_native_batch_norm_legit_no_training"):
+        node.target = _batch_norm
+
+
+def _batch_norm(x: Tensor, gamma: Any, beta: Any, mean: Any, variance: Any, _: float, eps: float) -> tuple[Tensor]:
+    gain, shift = (each.view(-1, *[1] * (x.dim() - 2)) for each in as_affine(mean, variance, gamma, beta, eps))
+    return (x * gain + shift,)
 
 
 def _drop_clamps_that_the_grid_does(module: fx.GraphModule, grids: list[list[float]]) -> None:
@@ -112,7 +129,7 @@ def _spread_grids(module: fx.GraphModule) -> None:
     """Repeats a quantizer's marker around the ops that only move its values, so that those run in int8."""
     for node in _nodes(module, "Activation"):
         chain, x = [], source(node)
-        while op_name(x) in _MOVING:
+        while op_name(x) in MOVING:
             chain.append(x)
             x = source(x)
         private = all(len(readers(each)) == 1 for each in (*chain, x))
@@ -146,13 +163,30 @@ def pad_pools_with_zeros(module: fx.GraphModule, grids: list[list[float]]) -> No
         node.args = (_marked_again(x, padded, node), *node.args[1:3], [0, 0], *node.args[4:])
 
 
-def with_whole_gates(marked: fx.GraphModule) -> fx.GraphModule:
-    """For the float baseline: Hardswish and Hardsigmoid as single ops again, as the float model has them."""
+def resize_by_picking(module: fx.GraphModule) -> None:
+    """LiteRT's nearest resize picks other pixels than torch's, unless it enlarges by whole factors."""
+    for node in _nodes(module, "upsample_nearest2d"):
+        before, after = source(node).meta["val"].shape[2:], node.meta["val"].shape[2:]
+        if any(new % old for old, new in zip(before, after, strict=True)):
+            # torch's own op says which row and column each pixel comes from.
+            grids = torch.stack(torch.meshgrid(*map(torch.arange, before), indexing="ij")).float()[None]
+            rows, columns = node.target(grids, *node.args[1:], **node.kwargs)[0].int()
+            with module.graph.inserting_before(node):
+                picked = constant(module, rows[:, 0].contiguous()), constant(module, columns[0].contiguous())
+            node.target, node.args, node.kwargs = _pick, (source(node), *picked), {}
+
+
+def _pick(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    return x.index_select(2, rows).index_select(3, columns)
+
+
+def for_float_baseline(marked: fx.GraphModule) -> fx.GraphModule:
+    """A copy with Hardswish and Hardsigmoid as single ops again, as the float model has them."""
 
     def unmarked(node: Any) -> Any:
         return unmarked(source(node)) if op_name(node) == "Activation" else node
 
-    marked = copy_of(marked)
+    _spell_out_for_converters(marked := copy_of(marked))
     for clamp in _nodes(marked, "clamp"):
         shifted = source(clamp)
         scaled: Any = unmarked(source(shifted)) if op_name(shifted) == "add" and shifted.args[1] == 0.5 else None
@@ -168,6 +202,7 @@ def with_whole_gates(marked: fx.GraphModule) -> fx.GraphModule:
 
 def arrange(module: fx.GraphModule, grids: list[list[float]]) -> None:
     _drop_copies(module)
+    _spell_out_for_converters(module)
     _keep_dimensions_of_means(module)
     _drop_clamps_that_the_grid_does(module, grids)
     module.graph.eliminate_dead_code()

@@ -24,6 +24,12 @@ class _Lowering(XnnpackLowering):
         for node in marked.graph.nodes:
             node.target = _AS_COPY.get(node.target, node.target)
 
+    def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
+        """The delegate takes any four dimensions for an image, and a change of its layout breaks a dynamic layer."""
+        if x.dim() != 4 or layer.layer.scheme != "dynamic":
+            return super().linear(layer, x)
+        return super().linear(layer, x.flatten(0, 2)).unflatten(0, x.shape[:3])
+
     def on_own_grid(self, x: Tensor, layer: FrozenLayer) -> Tensor:
         """The delegate turns this pattern into its dynamic kernel, which takes a range for each row."""
         if not has_kernel(layer):

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 import torch
@@ -24,12 +23,11 @@ class _Lowering(XnnpackLowering):
     def arrange(self, marked: fx.GraphModule, grids: list[list[float]]) -> None:
         super().arrange(marked, grids)
         patterns.pad_pools_with_zeros(marked, grids)
+        patterns.resize_by_picking(marked)
 
-    def after(self, node: fx.Node, result: Any) -> Any:
-        """Where an output is also quantized, the converter would return the rounded value. Any op between stops it."""
-        if node.op != "output":
-            return super().after(node, result)
-        return [x.clamp(min=torch.finfo(x.dtype).min) if id(x) in self.before_rounding else x for x in result]
+    def fence(self, x: Tensor) -> Tensor:
+        """`tflite_edits` takes this op out again."""
+        return torch.atan2(x, x.new_full((), tflite_edits.FENCE_OPERAND))
 
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         """A dynamic layer goes through the converter in float, and `tflite_edits` gives it its integers.

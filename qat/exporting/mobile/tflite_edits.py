@@ -13,6 +13,8 @@ from qat.exporting.interface.loaded_model import METADATA_KEY
 from qat.exporting.interface.signature import Signature
 
 _OPS, _TYPES = schema.BuiltinOperator, schema.TensorType
+#: A fence is an ATAN2, which has no int8 form, with this second operand. It is taken out again here.
+FENCE_OPERAND = 1.2345678e-30
 
 
 class _Editor:
@@ -36,6 +38,24 @@ class _Editor:
             # Version 2 of these ops is the one for int8.
             codes.append(schema.OperatorCodeT(deprecatedBuiltinCode=code, builtinCode=code, version=2))
         return schema.OperatorT(opcodeIndex=[*known, code].index(code), inputs=[source], outputs=[target])
+
+    def _is_fence(self, op: Any) -> bool:
+        if self.model.operatorCodes[op.opcodeIndex].builtinCode != _OPS.ATAN2:
+            return False
+        stored = self.model.buffers[self.graph.tensors[op.inputs[1]].buffer].data
+        return stored is not None and bytes(stored[:4]) == numpy.float32(FENCE_OPERAND).tobytes()
+
+    def drop_fences(self) -> None:
+        kept, sources = [], dict[int, int]()
+        for op in self.graph.operators:
+            op.inputs = [sources.get(each, each) for each in op.inputs]
+            if self._is_fence(op):
+                sources[op.outputs[0]] = op.inputs[0]
+            else:
+                kept.append(op)
+        self.graph.operators = kept
+        for entry in self.model.signatureDefs[0].outputs:
+            entry.tensorIndex = sources.get(entry.tensorIndex, entry.tensorIndex)
 
     def make_dynamic(self, weights: Sequence[tuple[numpy.ndarray, numpy.ndarray]]) -> None:
         """Finds these float weights by their bytes, and stores their integers.
@@ -96,6 +116,7 @@ def finished(
     content: bytes, dynamic: Sequence[tuple[numpy.ndarray, numpy.ndarray]], signature: Signature, metadata: str
 ) -> bytes:
     editor = _Editor(content)
+    editor.drop_fences()
     editor.make_dynamic(dynamic)
     editor.drop_unread_weights()
     editor.make_interface_float()

@@ -48,7 +48,7 @@ class MobileWriter(ABC):
         self._save(self.lowering(self.marked, self.captured, self.simulation), path)
 
     def write_float(self, path: Path) -> None:
-        self._save(FloatLowering(patterns.with_whole_gates(self.plain), self.captured), path)
+        self._save(FloatLowering(patterns.for_float_baseline(self.plain), self.captured), path)
 
     def explaining(self) -> AbstractContextManager[None]:
         return nullcontext()
