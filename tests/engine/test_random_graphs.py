@@ -26,7 +26,7 @@ def distance(got, expected):
 
 
 #: Each of these once went wrong in that runtime's converter.
-ON_PHONES = [*((seed, "litert") for seed in (3, 17, 23, 31)), *((seed, "executorch") for seed in (47, 54, 61))]
+ON_PHONES = [*((seed, "litert") for seed in (3, 17, 23, 31)), *((seed, "executorch") for seed in (47, 49, 54, 61))]
 needs_converters = pytest.mark.skipif(not importlib.util.find_spec("litert_torch"), reason="needs LiteRT's converter")
 
 

@@ -13,6 +13,7 @@ from qat.exporting.pt2.equalization import Execution
 from qat.exporting.pt2.marked import op_name, quantizer_of, readers, source
 
 #: The key in a node's `meta` that makes it a fence. The lowering turns it into something that its converter stops at.
+#: The value says whether a quantizer follows directly behind an op that reads the fence.
 FENCE = "qat_fence"
 _WITHOUT_WEIGHT = {"add", "mul", "cat", "mean", "adaptive_avg_pool2d", "sigmoid"}
 _CLAMPS = {"relu", "relu6", "hardtanh", "clamp"}
@@ -50,7 +51,7 @@ def _same(x: Tensor) -> Tensor:
 def _fence_off(x: fx.Node, fenced: list[fx.Node]) -> None:
     with x.graph.inserting_before(min(fenced)):
         fence = x.graph.call_function(_same, (x,))
-    fence.meta[FENCE] = True
+    fence.meta[FENCE] = any(quantizer_of(after) is not None for each in fenced for after in readers(each))
     for reader in fenced:
         reader.replace_input_with(x, fence)
 

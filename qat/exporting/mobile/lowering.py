@@ -1,5 +1,6 @@
 """Replaces the markers with torch's quantize and dequantize ops, which both converters read."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,9 +31,9 @@ class XnnpackLowering(Int8Lowering):
         #: By id: the layers that compute in float after all, as a float op reads their result before it is rounded.
         self.in_float = {id(self.layers[key]) for key in static - fences.put_up(self.walk.graph, static)}
 
-    def fence(self, x: Tensor) -> Tensor:
-        """For a converter that spreads grids: the same values, through an op that stops it."""
-        return x
+    @abstractmethod
+    def fence(self, x: Tensor, is_rounded_next: bool) -> Tensor:
+        """The same values, in a form that keeps the converter from making the ops around it int8."""
 
     def forward(self, *tensors: Tensor) -> Sequence[Tensor]:
         #: Like `rounded`, for the tensors that went into a quantize op.
@@ -77,7 +78,7 @@ class XnnpackLowering(Int8Lowering):
 
     def after(self, node: fx.Node, result: Any) -> Any:
         if fences.FENCE in node.meta:
-            return self.fence(result)
+            return self.fence(result, node.meta[fences.FENCE])
         if (scale := node.meta.get(patterns.CONSTANT_SCALE)) is None:
             return result
         return _ops.dequantize_per_tensor(_ops.quantize_per_tensor(result, scale, -128, *_INT8), scale, -128, *_INT8)

@@ -24,6 +24,10 @@ class _Lowering(XnnpackLowering):
         for node in marked.graph.nodes:
             node.target = _AS_COPY.get(node.target, node.target)
 
+    def fence(self, x: Tensor, is_rounded_next: bool) -> Tensor:
+        """This converter looks only at one op between two grids, so it needs few fences. They stay in the file."""
+        return x.clamp(min=torch.finfo(x.dtype).min) if is_rounded_next else x
+
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         """The delegate takes any four dimensions for an image, and a change of its layout breaks a dynamic layer."""
         if x.dim() != 4 or layer.layer.scheme != "dynamic":

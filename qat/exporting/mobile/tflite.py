@@ -25,7 +25,7 @@ class _Lowering(XnnpackLowering):
         patterns.pad_pools_with_zeros(marked, grids)
         patterns.resize_by_picking(marked)
 
-    def fence(self, x: Tensor) -> Tensor:
+    def fence(self, x: Tensor, is_rounded_next: bool) -> Tensor:
         """`tflite_edits` takes this op out again."""
         return torch.atan2(x, x.new_full((), tflite_edits.FENCE_OPERAND))
 
