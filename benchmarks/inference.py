@@ -77,7 +77,7 @@ def milliseconds(entry: Entry, files: dict[tuple[str, str], Path], flows: dict, 
     for layout in [torch.contiguous_format, torch.channels_last][: 1 + (x.dim() == 4)]:
         for flow, run in flows.items():
             steps["torch.ao", flow, layout] = functools.partial(run, x.contiguous(memory_format=layout))
-    seconds = interleaved_seconds(steps, 3, 1, repeats=15) if batch == 1 else interleaved_seconds(steps, 2, 1)
+    seconds = interleaved_seconds(steps, 9, 1, repeats=8) if batch == 1 else interleaved_seconds(steps, 2, 1)
     return {key: 1000 * each for key, each in seconds.items()}
 
 
