@@ -62,6 +62,8 @@ def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulati
     if planned_for != "onnxruntime":
         file, runtime = f"model{RUNTIMES[planned_for].suffix}", planned_for
     with torch.enable_grad():
+        for parameter in plain.parameters():
+            parameter.requires_grad_(parameter.dim() in (2, 4))  # The layers' weights, and not those of norms.
         has_only_dead_layers = not any(output.requires_grad for output in plain(x))
     if has_only_dead_layers:
         with pytest.raises(qat.QatError, match="no quantized op leads to its outputs"):

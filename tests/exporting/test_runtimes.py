@@ -199,3 +199,10 @@ def test_weights_of_four_bits_stay_packed_and_a_tied_table_shares_them(bits, gro
     assert report.runtimes["openvino"]["passed"]
     assert relative_error(run(ids[:1, :1]), model(ids[:1, :1])) < 1e-5
     assert report.size_bytes["int8"] < (0.8 if bits <= 4 else 1.2) * sum(p.numel() for p in model.parameters())
+
+
+@pytest.mark.every_runtime
+def test_openvino_survives_a_group_norm_in_front_of_a_multiplication():
+    model = Wired(lambda m, x: m.conv(m.norm(x) * x.tanh()), norm=nn.GroupNorm(2, 6), conv=nn.Conv2d(6, 6, 3))
+    x = torch.randn(2, 6, 6, 7)
+    assert exported(calibrated(model, x), x)[0].runtimes["openvino"]["passed"]

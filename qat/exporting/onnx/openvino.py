@@ -107,6 +107,8 @@ class OpenVinoModel(LoadedModel):
             if sizes is not None:
                 model.reshape({index: list(shape) for index, shape in enumerate(sizes)})
             settings = {**_SETTINGS, "INFERENCE_NUM_THREADS": self.threads}
+            if not model.is_dynamic() and any(op.get_type_name() == "GroupNormalization" for op in model.get_ops()):
+                settings["SNIPPETS_MODE"] = "DISABLE"  # Fusing it with a multiplication crashes the process.
             return _openvino()[0].compile_model(model, "CPU", settings), threading.local()
 
     def _compiled_for(self, tensors: Sequence[Tensor]) -> tuple[Any, threading.local]:
