@@ -67,6 +67,18 @@ def test_a_version_2_state_dict_brings_its_plan_into_a_model_that_is_now_planned
             qat.prepare(Mixer(), other, x).load_state_dict(stored["state"])
 
 
+def test_version_3_checkpoints_and_their_exports_open():
+    folder = VERSION_1.with_name("version_3")
+    state, x, y = torch.load(folder / "tagger.pt").values()
+    prepared = qat.prepare(Tagger(), None, x)
+    prepared.load_state_dict(state)
+    for model in (qat.restore(Tagger(), state).eval(), prepared.eval(), qat.load(folder / "tagger.onnx")):
+        assert relative_error(model(x), y) < 0.01
+    x, y = torch.load(folder / "net.pt")
+    for file in ("net.tflite", "net.pte"):
+        assert relative_error(qat.load(folder / file)(x), y) < 0.01
+
+
 def test_a_lightning_checkpoint_trains_on():
     fitting = trainer(*regressor_callbacks(), max_epochs=4)
     fitting.fit(Regressor(), regressor_data(), ckpt_path="regressor.ckpt")

@@ -126,5 +126,20 @@ def write_version_2():
     torch.save({"state": mixer.state_dict(), "x": x, "y": mixer(x).detach()}, "mixer.pt")
 
 
+def write_version_3():
+    """Its exports have format version 2."""
+    torch.manual_seed(0)
+    ids = torch.randint(20, (4, 5))
+    tagger = qat.calibrate(qat.prepare(Tagger(), None, ids), [ids]).eval()
+    torch.save({"state": tagger.state_dict(), "x": ids, "y": tagger(ids).detach()}, "tagger.pt")
+    qat.export(tagger, "tagger.onnx", ids)
+    x = torch.randn(16, 3, 5)
+    for runtime, suffix in (("litert", "tflite"), ("executorch", "pte")):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv1d(3, 4, 1), nn.ReLU(), nn.Flatten(), nn.Linear(20, 2))
+        qat.export(qat.calibrate(qat.prepare(net, None, x, runtime=runtime), [x]), f"net.{suffix}", x)
+    torch.save((x, net.eval()(x).detach()), "net.pt")
+
+
 if __name__ == "__main__":
-    {"1": write_all, "2": write_version_2}[sys.argv[1]]()
+    {"1": write_all, "2": write_version_2, "3": write_version_3}[sys.argv[1]]()
