@@ -11,6 +11,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from qat.analysis.comparison import compare as compare
+    from qat.analysis.export import export as export
     from qat.callbacks.export import Int8Export as Int8Export
     from qat.callbacks.resume import Resumable as Resumable
     from qat.callbacks.training import QuantizationAwareTraining as QuantizationAwareTraining
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
     from qat.engine.ops.custom import register_op as register_op
     from qat.engine.prepare import prepare as prepare
     from qat.engine.prepare import set_phase as set_phase
+    from qat.engine.prepare import unprepare as unprepare
     from qat.exporting.formats import load as load
-    from qat.exporting.pipeline import export as export
     from qat.support.errors import QatError as QatError
     from qat.tuning.batch_norm import reestimate_batch_norm as reestimate_batch_norm
     from qat.tuning.calibration.calibrate import calibrate as calibrate
@@ -44,10 +45,11 @@ _HOMES = {
     "calibrate": "tuning.calibration.calibrate",
     "prepare": "engine.prepare",
     "set_phase": "engine.prepare",
+    "unprepare": "engine.prepare",
     "mark_opaque": "engine.ops.custom",
     "register_op": "engine.ops.custom",
     "QatError": "support.errors",
-    "export": "exporting.pipeline",
+    "export": "analysis.export",
     "load": "exporting.formats",
     "compare": "analysis.comparison",
     "Teacher": "tuning.distillation",

@@ -112,9 +112,9 @@ class _Probing(Wrapper):
 class _Tapped(nn.Module):
     """Wraps the network so that it returns the output of every fused op."""
 
-    def __init__(self, simulation: Simulation, ops: list[FusedOp]) -> None:
+    def __init__(self, simulation: Simulation, ops: list[FusedOp], network: nn.Module) -> None:
         super().__init__()
-        self.network, self.tap = simulation.root, functools.partial(tapping, simulation, ops)
+        self.network, self.tap = network, functools.partial(tapping, simulation, ops)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         with self.tap() as found:
@@ -127,11 +127,18 @@ def _worst(noises: Iterable[Noise]) -> Noise:
 
 
 def compare_replica(
-    simulation: Simulation, examples: Sequence[Example], in_depth: bool = True, runtime_name: str | None = None
+    simulation: Simulation,
+    examples: Sequence[Example],
+    in_depth: bool = True,
+    runtime_name: str | None = None,
+    network: nn.Module | None = None,
 ) -> Comparison:
-    """`compare` for the simulation of a `cpu_replica`. Without `in_depth`, it skips the runtime and sensitivities."""
+    """`compare` for the simulation of a `cpu_replica`. Without `in_depth`, it skips the runtime and sensitivities.
+
+    The examples are calls of `network`, which is the prepared model unless given.
+    """
     ops, noises = fused_ops_of(simulation.plan), defaultdict[Any, Noise](Noise)
-    tapped = _Tapped(simulation, ops).eval()
+    tapped = _Tapped(simulation, ops, simulation.root if network is None else network).eval()
     grids, outputs = simulation.ranges.grids()[0], {f"site_{op.head.id}": op.tail.output for op in ops}
 
     def useful(name: str, x: Tensor | None) -> Tensor | None:

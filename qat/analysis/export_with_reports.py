@@ -11,6 +11,7 @@ from qat.engine.simulation.simulation import simulation_of
 from qat.exporting.destination import Destination, remove_report, report_files, require_ours, writing
 from qat.exporting.pipeline import Export, write_and_check
 from qat.exporting.report import Report
+from qat.support.progress import stage
 
 
 class Explained(NamedTuple):
@@ -31,6 +32,7 @@ class Reporting(NamedTuple):
     history: History | None = None
     #: Whether the folder is the export's own. The report is then always named `report`, and a failure gets one.
     own_folder: bool = False
+    shows_progress: bool = True
 
 
 def require_room(path: Path, own_folder: bool) -> None:
@@ -54,6 +56,7 @@ def export_explained(job: Export, path: Path, reporting: Reporting) -> tuple[Rep
             return destination
 
         destination = job.ranks.on_first(claim)
+        held.enter_context(stage("Exporting", outermost=reporting.shows_progress))
         report, example = write_and_check(job, path.name, destination)
         report.update(reporting.entries, notes=[*reporting.notes, *report.notes])
 
@@ -63,8 +66,9 @@ def export_explained(job: Export, path: Path, reporting: Reporting) -> tuple[Rep
             if report.failures and not reporting.own_folder:
                 return None
             simulation = simulation_of(job.replica)
+            network, call = job.analysed(example)
             comparison = compare_replica(
-                simulation, [example], in_depth=False, runtime_name=next(iter(report.runtimes))
+                simulation, [call], in_depth=False, runtime_name=next(iter(report.runtimes)), network=network
             )
             names = [quantizer.name for quantizer in simulation.plan.quantizers]
             widths = reporting.history.ranges(names, MOST_RANGES) if reporting.history else {}

@@ -11,6 +11,7 @@ from qat.analysis.comparison import COLUMNS, Comparison, shown
 from qat.analysis.history import History
 from qat.exporting.report import Report
 from qat.support.files import replacing
+from qat.support.tables import size_in_words
 
 MOST_RANGES = 6
 _MOST_METRICS = 3
@@ -39,7 +40,11 @@ def write_page(
 ) -> None:
     rows, by_name = comparison.layers, {row.site: row for row in comparison.layers}
     latency = {f"{kind}, {name}": ms for name, each in report.latencies().items() for kind, ms in each.items()}
-    panels = {"size (kB)": {name: size / 1000 for name, size in report.size_bytes.items()}, "latency (ms)": latency}
+    unit, factor = ("MB", 1e6) if report.size_bytes["float"] >= 1e6 else ("kB", 1e3)
+    panels = {
+        f"size ({unit})": {name: size / factor for name, size in report.size_bytes.items()},
+        "latency (ms)": latency,
+    }
     drawn = {"layers": charts.layers(rows), "cost": charts.bars(panels)}
     if comparison.ranking:
         worst = {name: 100 * by_name[name].sensitivity for name in comparison.ranking[:_MOST_BARS]}
@@ -49,7 +54,7 @@ def write_page(
     if history is not None and widths:
         drawn["ranges"] = charts.ranges(history, widths)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["number"] = _number
+    environment.filters.update(number=_number, size=size_in_words)
     template = environment.from_string((resources.files("qat.analysis") / "report.html").read_text("utf-8"))
     columns = {key: title for key, title in COLUMNS.items() if any(row[key] is not None for row in rows)}
     table = [[shown(key, row[key]) for key in columns] for row in rows]

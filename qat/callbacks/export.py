@@ -26,13 +26,15 @@ from qat.engine import checkpoints, stored_state
 from qat.engine.copies import cpu_replica, device_replica, switch_to_int8, weightless_replica
 from qat.engine.simulation.simulation import simulation_of, simulations_in
 from qat.exporting.formats import format_of
-from qat.exporting.pipeline import Export, FailedCheck, rehearse
-from qat.exporting.report import Report
+from qat.exporting.pipeline import Export, FailedCheck, Interface, rehearse
+from qat.exporting.report import SIZE, Report
 from qat.support.distributed import ALONE, Ranks
 from qat.support.errors import ConfigError, ExportError, ReportNote, first_line, printable
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
+from qat.support.progress import stage
 from qat.support.pytree import map_tensors
+from qat.support.tables import size_in_words
 
 
 class Int8Export(Callback):
@@ -47,6 +49,8 @@ class Int8Export(Callback):
         directory: Where the files go.
         format: `onnx`, `pt2`, `tflite` or `pte`. The default is that of the runtime that the module is prepared for.
         max_samples: The file runs on the CPU, on at most this many validation samples. None takes them all.
+        dynamic_shapes: The axes to leave free, as in `qat.export`.
+        generate: Whether to write one step of generation with its KV cache, as in `qat.export`.
         **limits: The limits that `qat.export` takes. `monitor` defaults to that of the ModelCheckpoint, or else to
             what validation logs.
 
@@ -63,10 +67,13 @@ class Int8Export(Callback):
         format: str | None = None,
         *,
         max_samples: int | None = MAX_SAMPLES,
+        dynamic_shapes: Any = None,
+        generate: bool = False,
         **limits: Any,
     ) -> None:
         self.directory, self.path = Path(directory), Path(directory, f"model.{format or 'onnx'}")
-        self.format = format
+        self.format, self.interface = format, Interface(dynamic_shapes=dynamic_shapes, generate=generate)
+        self.interface.require_possible(self.path)
         self.limits, self.max_samples = limits, max_samples
         runtimes = Limits.named(limits).runtimes
         if format is not None:
@@ -117,7 +124,11 @@ class Int8Export(Callback):
 
         def prove_possible() -> None:
             require_room(self.path, own_folder=True)
-            rehearse(cpu_replica(self._unsharded or pl_module), network, example, self.path, Limits.named(self.limits))
+            replica = cpu_replica(self._unsharded or pl_module)
+            with stage("Trying the export", outermost=trainer.progress_bar_callback is not None):
+                rehearse(
+                    Export(replica, network, example, Limits.named(self.limits), interface=self.interface), self.path
+                )
             wandb.log_plan(trainer.loggers, simulation_of(pl_module), trainer.global_step)
 
         _ranks(trainer).on_first(prove_possible)
@@ -210,7 +221,7 @@ class Int8Export(Callback):
             on_device = functools.partial(self._replica, pl_module, checkpoint, on_cpu=False)
             make_copy = None if trainer.strategy.root_device.type == "cpu" else on_device
             task = self._validation(trainer).task(self.max_samples, self._original, make_copy)
-        job = Export(replica, network, example, ranks.share(self._limits(trainer)), task, ranks)
+        job = Export(replica, network, example, ranks.share(self._limits(trainer)), task, ranks, self.interface)
 
         calibration = training.calibration if training else None
         entries = {"checkpoint": Path(best).name or None, "calibration": calibration}
@@ -218,7 +229,8 @@ class Int8Export(Callback):
         entries.update(getattr(trainer.datamodule, "report_entries", {}))  # type: ignore[attr-defined]
         notes = [calibration["note"]] if calibration and calibration["note"] else []
         notes += self._notes
-        report, explained = export_explained(job, self.path, Reporting(entries, notes, self.history, own_folder=True))
+        reporting = Reporting(entries, notes, self.history, True, trainer.progress_bar_callback is not None)
+        report, explained = export_explained(job, self.path, reporting)
         ranks.on_first(lambda: self._announce(trainer, report, explained))
         if report.failures:
             raise FailedCheck(report)
@@ -268,7 +280,9 @@ class Int8Export(Callback):
 
     def _announce(self, trainer: Trainer, report: Report, explained: Explained | None) -> None:
         assert explained is not None
-        files = [] if report.failures else [self.path, explained.report_file, explained.page]
+        files = (
+            [] if report.failures else [*map(self.path.with_name, report.files), explained.report_file, explained.page]
+        )
         wandb.log_analysis(trainer.loggers, explained, self.history, trainer.global_step)
         wandb.log_report(trainer.loggers, report, files, trainer.global_step)
         if report.failures:
@@ -278,8 +292,10 @@ class Int8Export(Callback):
             if original is None
             else f"{name} {original:.4g} before quantization, {int8:.4g} in int8"
             for name, original, plain, _, int8 in report.comparison()
+            if name != SIZE
         )
-        rank_zero_info(printable(f"Wrote and checked {self.path}: {'; '.join(scores)}."))
+        size = size_in_words(report.size_bytes["int8"])
+        rank_zero_info(printable(f"Wrote and checked {self.path} ({size}): {'; '.join(scores)}."))
         for note in report.notes:
             rank_zero_warn(printable(note), category=ReportNote)
 

@@ -2,18 +2,19 @@
 
 import math
 from collections import Counter
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
-from rich.progress import Progress
 from torch import Tensor
 
 from qat.callbacks.internals import trainer as internals
 from qat.support.distributed import Ranks
 from qat.support.examples import Example, batch_size
+from qat.support.progress import stage
 
 
 class _AmongRanks(SingleDeviceStrategy):
@@ -84,17 +85,17 @@ class LendingOptimizers(Callback):
 
 
 class Bar(Callback):
-    """Advances a progress bar with each validation batch."""
+    """Counts the validation batches in a line of the export's progress, until `shown` closes."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, shown: ExitStack) -> None:
+        self.shown = shown
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         total = sum(trainer.num_val_batches)
-        self.task = self.progress.add_task("Checking", total=None if math.isinf(total) else total)
+        self.advance = self.shown.enter_context(stage("  validating", None if math.isinf(total) else total, False))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self.progress.advance(self.task)
+        self.advance()
 
 
 class _Share(NamedTuple):

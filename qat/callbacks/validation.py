@@ -3,9 +3,8 @@
 import copy
 import functools
 import math
-import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from tempfile import TemporaryDirectory
 from types import MethodType
 from typing import Any
@@ -13,8 +12,6 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from rich.console import Console
-from rich.progress import Progress
 from torch import nn
 from torchmetrics import Metric
 
@@ -62,7 +59,7 @@ class Validation:
     Args:
         data: The validation loaders, as the module or the data module gives them.
         datamodule: The data module, for its batch hooks.
-        like: The trainer whose device, ranks, loader settings, optimizers and progress bar setting carry over.
+        like: The trainer whose device, ranks, loader settings and optimizers carry over.
             Without one, this runs alone on the CPU.
     """
 
@@ -82,12 +79,10 @@ class Validation:
             if isinstance(metric, Metric):
                 metric.reset()
         internals.forget_metric_objects(module)
-        shows = sys.stdout.isatty() and self.ranks.rank == 0
-        shows = shows and (self.like is None or self.like.progress_bar_callback is not None)
-        progress, tally = Progress(console=Console(), transient=True), Tally()
+        tally = Tally()
         skipped = lightnings_own(module, LightningModule, *_SET_UP_HOOKS, "configure_model", "configure_callbacks")
-        with quietly(), progress if shows else nullcontext(), TemporaryDirectory() as scratch:
-            trainer = self._trainer(ScratchLogger(scratch), [tally, Bar(progress)])
+        with quietly(), ExitStack() as shown, TemporaryDirectory() as scratch:
+            trainer = self._trainer(ScratchLogger(scratch), [tally, Bar(shown)])
             try:
                 with overriding(module, **skipped):
                     results = trainer.validate(module, datamodule=self._datamodule(), verbose=False)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.names import covers
-from qat.engine import stored_state
+from qat.engine import saved_folders, stored_state
 from qat.engine.intercept.scope import helper_methods, scope_key
 from qat.engine.ops.table import op_names
+from qat.engine.planning.plan import Plan
 from qat.engine.prepare import attach
 from qat.engine.simulation.simulation import simulations_in
 from qat.support.errors import CheckpointError, first_line
@@ -138,7 +139,8 @@ def restore[Model: nn.Module](model: Model, checkpoint: str | os.PathLike[str] |
     Args:
         model: A newly built float model: the module that was trained, or the prepared network inside it. It is prepared
             and loaded in place, and returned.
-        checkpoint: A Lightning checkpoint or a prepared model's state dict, as a path or already loaded.
+        checkpoint: A Lightning checkpoint or a prepared model's state dict, as a path or already loaded. Or a folder
+            that `save_pretrained` or the Hugging Face Trainer wrote.
 
     Raises:
         QatError: If the checkpoint is damaged, too new, from another model, or holds no quantization.
@@ -148,6 +150,8 @@ def restore[Model: nn.Module](model: Model, checkpoint: str | os.PathLike[str] |
         >>> trained = qat.prepare(torch.nn.Linear(8, 2), example_inputs=torch.randn(4, 8))
         >>> model = qat.restore(torch.nn.Linear(8, 2), trained.state_dict())
     """
+    if not isinstance(checkpoint, Mapping) and Path(checkpoint).is_dir():
+        return _restore_folder(model, Path(checkpoint))
     contents = checkpoint if isinstance(checkpoint, Mapping) else read_checkpoint(checkpoint)
     run_load_hook(model, contents)
     weights, module, stored = split(contents)
@@ -161,6 +165,27 @@ def restore[Model: nn.Module](model: Model, checkpoint: str | os.PathLike[str] |
     prefix = module if is_network else ""
     require_fit(model, _under(weights, prefix))
     root = model if is_network else model.get_submodule(module)
+    _make_way(model, root, plan)
+    load_into(model, _under(weights, prefix))
+    stored_state.load(attach(root, plan), stored)
+    return model
+
+
+def _restore_folder[Model: nn.Module](model: Model, folder: Path) -> Model:
+    if not (stored := saved_folders.stored_in(folder)):
+        inside = sorted(each.name for each in folder.glob("checkpoint-*"))
+        remedy = f"Name a checkpoint in it, such as {inside[-1]}" if inside else "Save the model while it is prepared"
+        raise CheckpointError(f"{folder} holds no quantized model that save_pretrained wrote. {remedy}.")
+    plan = stored_state.stored_plan(stored)
+    saved_folders.require_like(model, folder)
+    _make_way(model, model, plan)
+    saved_folders.load_weights(model, folder)
+    stored_state.load(attach(model, plan), stored)
+    return model
+
+
+def _make_way(model: nn.Module, root: nn.Module, plan: Plan) -> None:
+    """Raises unless the plan fits `root`, and then takes any earlier simulation off the model."""
     modules = dict(root.named_modules())
     wholes = {call.module for call in plan.calls if call.whole}
     for call in plan.calls:
@@ -172,6 +197,3 @@ def restore[Model: nn.Module](model: Model, checkpoint: str | os.PathLike[str] |
         raise CheckpointError(f"The checkpoint quantizes {sorted(unknown)}. Call qat.register_op for them first.")
     for simulation in simulations_in(model).values():
         simulation.detach()
-    load_into(model, _under(weights, prefix))
-    stored_state.load(attach(root, plan), stored)
-    return model

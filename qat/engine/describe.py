@@ -1,9 +1,11 @@
 """`describe`: shows a prepared model's plan as a table."""
 
+from collections import Counter
+
 from torch import nn
 
 from qat.config.runtimes import RUNTIMES
-from qat.engine.planning.plan import Plan, Site
+from qat.engine.planning.plan import Layer, Plan, Site
 from qat.engine.simulation.simulation import Simulation, simulation_of
 
 COLUMNS = ("site", "runs as", "weight", "ranges", "rule", "note")
@@ -93,3 +95,15 @@ def describe(model: nn.Module) -> str:
     """
     simulation = simulation_of(model)
     return f"{as_table([COLUMNS, *plan_rows(simulation)])}\n{summary(simulation)}"
+
+
+def schemes_in_words(plan: Plan) -> str:
+    """How many layers have which qconfig, as in "20 layers static, 8-bit weights"."""
+
+    def words(layer: Layer) -> str:
+        groups = f" in groups of {layer.spec.group_size}" if layer.spec.group_size else ""
+        return "float16" if layer.scheme == "float16" else f"{layer.scheme}, {layer.spec.bits}-bit weights{groups}"
+
+    counts = Counter(words(site.layer) for site in plan.sites if site.layer)
+    layers = (f"{count} layer{'s' * (count > 1)} {kind}" for kind, count in counts.most_common())
+    return f"{'; '.join(layers)}; for {plan.runtime} on {plan.target}"

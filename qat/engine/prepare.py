@@ -1,6 +1,7 @@
 """`prepare` and `set_phase`: quantization-aware training without Lightning."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 from qat.config.mapping import QConfigMapping, as_mapping
 from qat.config.names import covers, require_module
 from qat.config.runtimes import DEFAULT_RUNTIME, target_for
-from qat.engine import stored_state
+from qat.engine import saved_folders, stored_state
+from qat.engine.intercept.adapters import MergedAdapters, lora_layers
 from qat.engine.intercept.scope import Scope
 from qat.engine.planning.plan import Plan
 from qat.engine.planning.planner import make_plan
@@ -32,6 +34,14 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
+def prepared_around(module: nn.Module) -> tuple[nn.Module, str]:
+    """The prepared model that `module` is a part of, and its name there. Any other module is a whole of its own."""
+    scope = vars(module).get("forward")
+    if not isinstance(scope, Scope) or not isinstance(scope.owner, Simulation):
+        return module, ""
+    return scope.owner.root, scope.name
+
+
 def _use_torchs_own_ops(root: nn.Module) -> None:
     """Switches off the hub kernels of Hugging Face models.
 
@@ -47,9 +57,12 @@ def attach(root: nn.Module, plan: Plan) -> Simulation:
     """Makes `root` run with fake quantization as the plan says, and adds the quantization state to its state dict."""
     _use_torchs_own_ops(root)
     with torch.inference_mode(False):
+        adapters = MergedAdapters(root, plan.merged_adapters)
         simulation = Simulation(root, plan)
         simulation.attach()
+        simulation.remove_on_detach(adapters)
     stored_state.keep_in_state_dict(simulation)
+    saved_folders.keep_beside_adapters(simulation)
     return simulation
 
 
@@ -117,7 +130,9 @@ def prepare[Model: nn.Module](
     for name, module in chosen.items():
         scope = vars(module).get("forward")
         if isinstance(scope, Scope) and scope.owner is not earlier:
-            raise ConfigError(f"The module {name!r} is part of another prepared model. Prepare one of the two.")
+            raise ConfigError(
+                f"The module {name!r} is part of another prepared model. Prepare one of the two, or call qat.unprepare on the other first."
+            )
 
     stored = stored_state.save(earlier) if earlier else None
     if earlier:
@@ -126,10 +141,14 @@ def prepare[Model: nn.Module](
     try:
         _use_torchs_own_ops(root)
         with garbage_collector_paused():
-            graph = trace(root, chosen, examples)
+            adapters = MergedAdapters(root, merged := lora_layers(chosen))
+            try:
+                graph = trace(root, chosen, examples)
+            finally:
+                adapters.remove()
             if idle := [name for name in modules if not any(covers(name, c.module) for c in graph.calls.values())]:
                 raise ConfigError(f"The model's forward never calls {idle[0]!r}. Give an example that reaches it.")
-            plan = make_plan(graph, chosen, mapping, runtime, target, tuple(modules))
+            plan = replace(make_plan(graph, chosen, mapping, runtime, target, tuple(modules)), merged_adapters=merged)
     finally:
         # If planning failed, this attaches the earlier plan again.
         if plan is not None:
@@ -138,6 +157,25 @@ def prepare[Model: nn.Module](
                 stored_state.load(simulation, stored)
             if earlier:
                 simulation.original, simulation.samples = earlier.original, earlier.samples
+    return model
+
+
+def unprepare[Model: nn.Module](model: Model) -> Model:
+    """Turns a prepared model back into the plain float model, with the weights that it has now.
+
+    The plan, the ranges and what calibration found are gone afterwards, so save its state dict first to keep them.
+
+    Args:
+        model: A prepared model, or a module that holds one. It is changed in place, and returned.
+
+    Example:
+        >>> import qat, torch
+        >>> model = qat.prepare(torch.nn.Linear(8, 2), example_inputs=torch.randn(4, 8))
+        >>> list(qat.unprepare(model).state_dict())
+        ['weight', 'bias']
+    """
+    for simulation in simulations_in(model).values() or [simulation_of(model)]:
+        simulation.detach()
     return model
 
 

@@ -18,7 +18,8 @@ from qat.support.torch_private import before_loading
 
 #: Version 2 added the plan's `caching` and each site's `fused_into`.
 #: Version 3 added `original`, a column of the ranges, and the plan's fields from `passing_ops` on.
-FORMAT_VERSION = 3
+#: Version 4 added the plan's `traced_in_eval` and `merged_adapters`.
+FORMAT_VERSION = 4
 PREFIX = "_qat."
 _SITES_SINCE_VERSION_3 = ("einsum", "tensordot", "baddbmm")
 _SWITCHES = ("observe", "fake_quant", "freeze_bn")

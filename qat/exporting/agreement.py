@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.exporting.interface import detections
 from qat.support.pytree import tensors_in
 
 #: The default tolerance is this relative error, plus NOISE_FACTOR times what quantization itself causes:
@@ -50,11 +51,12 @@ class Agreement:
     def __init__(self, tolerance: float | None) -> None:
         self.tolerance = tolerance
         self.outputs: dict[Any, _Sums] = {}
-        self.largest_error = 0.0
+        self.largest_error, self.has_detections = 0.0, False
         self.values = self.rows = self.same_top = 0
 
     def add(self, runtime: Any, simulated: Any, unquantized: Any, source: str = "") -> None:
-        triples = zip(*map(tensors_in, (runtime, simulated, unquantized)), strict=True)
+        self.has_detections |= detections.are_detections(simulated)
+        triples = zip(*map(tensors_in, detections.comparable(runtime, simulated, unquantized)), strict=True)
         for index, (got, expected, plain) in enumerate(triples):
             sums = self.outputs.setdefault((source, index), _Sums())
             if got.shape != expected.shape:
@@ -82,6 +84,7 @@ class Agreement:
         whole = cls(parts[0].tolerance)
         for part in parts:
             whole.largest_error = max(whole.largest_error, part.largest_error)
+            whole.has_detections |= part.has_detections
             whole.values += part.values
             whole.rows += part.rows
             whole.same_top += part.same_top
@@ -93,6 +96,9 @@ class Agreement:
     def _allowed(self, sums: _Sums) -> float:
         if self.tolerance is not None:
             return self.tolerance
+        if self.has_detections:
+            # One box more or less is a large share of a few, and an untrained detector's boxes are all chance.
+            return LARGEST_TOLERANCE + NOISE_FACTOR * sums.relative(sums.noise)
         return default_tolerance(sums.relative(sums.noise))
 
     def failures(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Where an export goes. It never overwrites a foreign report, nor leaves a model beside a stale one."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -51,20 +52,23 @@ def _subject(stem: Path) -> Path | None:
 class Destination:
     """A path that this process alone may export to, until `close`.
 
-    The file is written to `scratch` and checked there. `publish` then moves it into place.
+    The file is written to `scratch` and checked there. `publish` then moves it into place, with the files that were
+    written beside it, such as external data or an encoder.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         # A fixed name, so that what a killed process left behind is reused and does not pile up.
-        self.scratch = path.with_name(f".{path.name}.partial{path.suffix}")
+        self.scratch = path.with_name(f".{path.name}.partial") / path.name
         self._held = ExitStack()
         with writing(path):
             try:
                 self._held.enter_context(exclusively(path))
             except Timeout:
                 raise ExportError(f"Another export is writing {path}. Wait for it, or choose another path.") from None
-        self._held.callback(self.scratch.unlink, missing_ok=True)
+            shutil.rmtree(self.scratch.parent, ignore_errors=True)
+            self.scratch.parent.mkdir()
+        self._held.callback(shutil.rmtree, self.scratch.parent, ignore_errors=True)
 
     def close(self) -> None:
         self._held.close()
@@ -89,11 +93,16 @@ class Destination:
     def publish(self) -> None:
         """Moves the checked file into place, and removes the reports of the file that it replaces."""
         with writing(self.path):
-            flush(self.scratch)
+            beside = [each for each in self.scratch.parent.iterdir() if each != self.scratch]
+            for file in (self.scratch, *beside):
+                flush(file)
             for stem in self._stems():
                 if _subject(stem) == self.path:
                     remove_report(stem)
-            self.scratch.replace(self.path)
+            if beside:
+                self.path.unlink(missing_ok=True)  # After a crash, the old file must not run with the new ones.
+            for file in (*beside, self.scratch):
+                file.replace(self.path.with_name(file.name))
 
 
 def require_ours(stem: Path) -> None:

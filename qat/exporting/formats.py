@@ -118,7 +118,7 @@ def open_tapped_in(runtime: str, path: Path) -> Tapped:
     return pkgutil.resolve_name(tapping)(pkgutil.resolve_name(RUNTIMES[runtime].loader), path)
 
 
-def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedModel:
+def load(path: str | os.PathLike[str], runtime: str | None = None) -> Any:
     """Opens an exported file. The result takes and returns tensors as the model did.
 
     Args:
@@ -129,15 +129,32 @@ def load(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedMode
 
     Returns:
         A callable that runs the file on the CPU. It raises a `QatError` for a call that the file does not hold for.
+        If the file was exported with `generate=True`, it also has transformers' `generate`.
 
     Example:
         >>> logits = qat.load("model.onnx")(images)
     """
+    loaded = load_file(path, runtime)
+    if loaded.generation is None:
+        return loaded
+    if importlib.util.find_spec("transformers") is None:
+        raise ExportError(f"{path} generates with transformers' loop. Install it: pip install '.[transformers]'")
+    running: Any = importlib.import_module("qat.exporting.generation.running")
+    encoder = None
+    if "past_key_values.0.encoder.key" in loaded.shapes:
+        encoder = load_file(running.encoder_beside(Path(path)), runtime)
+        if encoder.weights != loaded.weights:
+            raise ExportError(f"{encoder.path} is from another export than {path}. Copy both files again.")
+    return running.GeneratingModel(loaded, encoder)
+
+
+def load_file(path: str | os.PathLike[str], runtime: str | None = None) -> LoadedModel:
+    """`load` for the one file alone."""
     if not Path(path).is_file():
         raise ExportError(f"There is no file at {path}.")
     name = format_of(path).chosen(None if runtime is None else [runtime])[0]
     if RUNTIMES[name].kernels is None and runtime is None:
-        warnings.warn(NO_KERNELS, stacklevel=2)
+        warnings.warn(NO_KERNELS, stacklevel=3)
     loaded = open_in(name, Path(path))
     planned = loaded.planned_for
     if runtime is None and planned != name and planned in format_of(path).runtimes and _installed(planned):

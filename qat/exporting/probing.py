@@ -62,10 +62,20 @@ class Probing:
             return None if alike.summary()["passed"] else "its outputs differ from the simulation's"
         return None
 
+    def _resized(self, group: list[Dimension], size: int) -> Example:
+        """The example at that size. A size that follows from others, as a mask's from past and new tokens, follows."""
+        probe, free = dynamic_shapes.resized(self.example, group, size), self.captured.free
+        sizes = {**self.sizes, **{free[at]: size for at in group}}
+        for operation, name, *formula in (guard.condition for guard in self.captured.enforced):
+            if operation == "eq" and isinstance(name, str) and name not in (free[at] for at in group):
+                following = [at for at in free if free[at] == name]
+                probe = dynamic_shapes.resized(probe, following, max(int(conditions.evaluate(formula[0], sizes)), 1))
+        return probe
+
     def _fault_at(self, group: list[Dimension], size: int) -> str | None:
         """What is wrong at this size. None if nothing is, or if the model itself does not take the size."""
         if (key := (tuple(group), size)) not in self.verdicts:
-            probe = dynamic_shapes.resized(self.example, group, size)
+            probe = self._resized(group, size)
             try:
                 self.verdicts[key] = self._compare(probe) if self.file.takes(probe) else None
             except UnknownSiteError:

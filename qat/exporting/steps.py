@@ -7,13 +7,14 @@ each of its steps starts from what the file's did.
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat.config.limits import Limits
+from qat.engine.intercept.places import here
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site
@@ -22,8 +23,9 @@ from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.tracing.op_facts import MASK_LEVEL
 from qat.exporting.capture import flat_call
+from qat.exporting.capture.detection import traceable_detection
 from qat.exporting.capture.dynamic_shapes import fresh
-from qat.exporting.capture.taps import Tapping, Taps, sweep_key
+from qat.exporting.capture.taps import CHOICE, Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
 from qat.exporting.remembering import Remembering, RoundedWeights
@@ -31,6 +33,7 @@ from qat.numerics.activations import own_grid
 from qat.numerics.grid import FLOOR, USEFUL_LOW
 from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
+from qat.support.pytree import map_tensors
 
 #: A value may round the other way if it lies this close to a tie, in levels. Wide grids add float's own error.
 _NEAR_TIE, _PER_LEVEL = 0.005, 5e-5
@@ -102,7 +105,7 @@ class _Comparing(Taps):
     """Compares each tap with the file's value, and goes on from that."""
 
     def __init__(self, simulation: Simulation, values: dict[str, Tensor | None], steps: Steps) -> None:
-        super().__init__(simulation.plan)
+        super().__init__(simulation.plan, at_choices=any(key.startswith(CHOICE) for key in values))
         self.plan, self.values, self.steps = simulation.plan, values, steps
         self.quantizing, self.packing = Quantizing(simulation), NotingBatchSizes()
 
@@ -155,6 +158,26 @@ class _Comparing(Taps):
             share = float(bool((got - x).norm() > _AFTER_SEQUENCE * x.norm()))
         self.steps.add(site.name, share)
         return _with_gradient_of(x, got)
+
+    def choose(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        step = f"what {name} reads {here()._replace(op=None, file=None)}"
+
+        def follow(x: Tensor) -> Tensor:
+            if x.dtype != torch.float32 or (got := self._files(self.key(CHOICE), step, x)) is None:
+                return x
+            self.steps.add(step, _share(_off(got, x, _AFTER_FLOAT_OPS)))
+            return got
+
+        args = map_tensors(follow, args)
+        if name == "topk":
+            return _stable_topk(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def _stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """Of equal values, ONNX takes the first, and torch any."""
+    ordered = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
 
 
 def _effect_of_ties(call: LayerCall, layer: Layer) -> Tensor:
@@ -226,7 +249,11 @@ def compare_steps(
     outputs = results[: len(signature.outputs)]
     found = dict(zip(tapped.keys, results[len(outputs) :], strict=True))
     taps = _Comparing(simulation, {key: found.get(key) for key in runtime.steps}, steps)
-    with simulation.handled_by(lambda: Tapping(_Following(simulation, weights, taps), taps)), taps.packing:
+    with (
+        simulation.handled_by(lambda: Tapping(_Following(simulation, weights, taps), taps)),
+        taps.packing,
+        traceable_detection(network),
+    ):
         expected = flat_call.call(network, fresh(example)).outputs(signature.written)
     for name, got, simulated in zip(signature.outputs, outputs, expected, strict=True):
         share = _share(_off(got, simulated, _AFTER_FLOAT_OPS)) if got.shape == simulated.shape else 1.0

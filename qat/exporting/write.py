@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -10,14 +10,27 @@ from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture import dynamic_shapes
 from qat.exporting.capture.batching import are_independent
 from qat.exporting.capture.capture import Captured, capture
+from qat.exporting.capture.declared_axes import Axes, Axis, without_unit_sizes
 from qat.exporting.capture.dynamic_shapes import Dimension
 from qat.exporting.formats import Writer, format_of
-from qat.exporting.interface import conditions
+from qat.exporting.interface import conditions, detections
 from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.open_file import OpenFile
 from qat.exporting.probing import Probing
 from qat.support.errors import ExportError
 from qat.support.examples import Example
+
+
+class Part(NamedTuple):
+    """What goes into one file."""
+
+    name: str
+    network: nn.Module
+    example: Example
+    #: The dimensions that are to be free. None leaves the choice to the export.
+    axes: Axes | None
+    #: The call that the check times the file on.
+    timed: Example
 
 
 @dataclass
@@ -51,25 +64,37 @@ class Candidate:
 
 
 def write_candidate(
-    network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool = False
+    network: nn.Module,
+    simulation: Simulation,
+    example: Example,
+    path: Path,
+    axes: Axes | None = None,
+    only_batch: bool = False,
 ) -> Candidate:
     """Starts with every dimension free, and fixes those at which the file is wrong or cannot be written.
 
-    `network` is on the CPU, in eval mode, with fake-quant on. `only_batch` fixes all but the first from the start.
+    `network` is on the CPU, in eval mode, with fake-quant on. With `axes`, it starts with only those free, and with
+    `only_batch`, with only the first of each input.
     """
-    given = as_in_file(example)
-    format_of(path).require_fitting_plan(simulation.plan)
-    if format_of(path).fixes_sizes:
+    given, file_format = as_in_file(example), format_of(path)
+    file_format.require_fitting_plan(simulation.plan)
+    if file_format.fixes_sizes:
+        if any(axis.is_required for axis in (axes or {}).values()):
+            raise ExportError(f"A {path.suffix} file has fixed sizes. Leave dynamic_shapes out, or export to .onnx.")
         return _write_fixed(network, simulation, given, path)
-    grown = dynamic_shapes.without_unit_batch(like_a_file(network), given)
-    candidate = _write_most_free(network, simulation, grown, path, only_batch)
-    if grown is given or candidate.file.takes(given):
-        return candidate
-    return _write_most_free(network, simulation, given, path, only_batch)
+    if axes is not None:
+        return _write_most_free(network, simulation, without_unit_sizes(given, axes), path, axes)
+
+    def write(example: Example) -> Candidate:
+        free = (at for at, size in dynamic_shapes.sizes(example).items() if size > 1 and not (only_batch and at[1]))
+        return _write_most_free(network, simulation, example, path, dict.fromkeys(free, Axis(is_required=False)))
+
+    candidate = write(grown := dynamic_shapes.without_unit_batch(like_a_file(network), given))
+    return candidate if grown is given or candidate.file.takes(given) else write(given)
 
 
 def _write_fixed(network: nn.Module, simulation: Simulation, example: Example, path: Path) -> Candidate:
-    captured = capture(network, simulation, example, free=())
+    captured = capture(network, simulation, example, free={})
     with simulation.switched(fake_quant=False):
         captured.samples_are_independent = not captured.signature.written and are_independent(network, example)
     writer: Any = format_of(path).make_writer(captured, simulation)
@@ -80,33 +105,42 @@ def _write_fixed(network: nn.Module, simulation: Simulation, example: Example, p
     return candidate
 
 
-def _write_most_free(
-    network: nn.Module, simulation: Simulation, example: Example, path: Path, only_batch: bool
-) -> Candidate:
-    free = {at for at, size in dynamic_shapes.sizes(example).items() if size > 1 and (at[1] == 0 or not only_batch)}
+def _write_most_free(network: nn.Module, simulation: Simulation, example: Example, path: Path, free: Axes) -> Candidate:
     reasons: dict[Dimension, str] = {}
+    required = [at for at, axis in free.items() if axis.is_required]
     while True:
         try:
             candidate, wrong = _write(network, simulation, example, path, free)
         except ExportError as error:
             # The batch size is the last to give up.
-            blamed = {dimension for dimension in free if dimension[1] > 0} or free
+            optional = free.keys() - required
+            blamed = {dimension for dimension in optional if dimension[1] > 0} or optional
             if not blamed:
                 raise
             wrong = dict.fromkeys(blamed, f"the export fails with free sizes ({error})")
         else:
+            candidate.reasons = reasons
+            _require_free(candidate, required, wrong)
             if not wrong:
-                candidate.reasons = reasons
                 return candidate
-        free = free - wrong.keys()
+        free = {at: axis for at, axis in free.items() if at not in wrong}
         reasons |= wrong
 
 
+def _require_free(candidate: Candidate, required: list[Dimension], wrong: dict[Dimension, str]) -> None:
+    for index, axis in (at for at in required if at in wrong or at not in candidate.captured.free):
+        name = candidate.captured.signature.inputs[index]
+        reason = wrong.get((index, axis)) or candidate.fixed_axes()[name][str(axis)]
+        raise ExportError(f"Axis {axis} of {name!r} must be free, and cannot be: {reason}. Export it at one size.")
+
+
 def _write(
-    network: nn.Module, simulation: Simulation, example: Example, path: Path, free: set[Dimension]
+    network: nn.Module, simulation: Simulation, example: Example, path: Path, free: Axes
 ) -> tuple[Candidate, dict[Dimension, str]]:
     """The file, and the dimensions that must not stay free in it."""
     captured = capture(network, simulation, example, free)
+    if detections.takes_one_image(example, captured.output):
+        captured.more_metadata["image_by_image"] = True
     writer = format_of(path).make_writer(captured, simulation)
 
     def written() -> Candidate:

@@ -134,6 +134,12 @@ def hide_from_ddp(module: nn.Module, buffers: Iterable[str]) -> None:
     vars(module)["_ddp_params_and_buffers_to_ignore"] = sorted(ignored)
 
 
+def show_to_ddp(module: nn.Module, buffers: Iterable[str]) -> None:
+    """Undoes `hide_from_ddp`."""
+    if others := {*vars(module).pop("_ddp_params_and_buffers_to_ignore", ())}.difference(buffers):
+        hide_from_ddp(module, others)
+
+
 def wrap_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Patches both kinds of activation checkpointing, for the whole process.
 

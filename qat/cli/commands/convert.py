@@ -7,7 +7,7 @@ from qat.cli import display
 from qat.cli.commands.opening import open_checkpoint
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config
-from qat.exporting.formats import format_of, load
+from qat.exporting.formats import format_of, load_file
 from qat.support.errors import ExportError
 
 
@@ -15,7 +15,7 @@ def _require_replaceable(path: Path) -> None:
     """Refuses to overwrite a file at the default path unless it is one of our exports."""
     try:
         if path.exists():
-            load(path, format_of(path).reference)
+            load_file(path, format_of(path).reference)
     except ExportError:
         raise ExportError(f"{path} is no export of ours, and would be overwritten. Add output=FILE.") from None
 

@@ -57,6 +57,11 @@ def here() -> Place:
     return _place_of(traceback.walk_stack(sys._getframe(1)))
 
 
+def in_kv_cache() -> bool:
+    """Whether the running op is one of transformers' caches'. Those join the new keys and values to the old."""
+    return Path(here().file or "").match("transformers/cache_utils.py")
+
+
 def place_of(error: BaseException) -> Place:
     """Where a forward pass was when it raised this error, or the one that caused it."""
     inner = error.__cause__ and place_of(error.__cause__)

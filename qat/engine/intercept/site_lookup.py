@@ -50,3 +50,16 @@ class Flow:
                     visited.add(candidate)
                     ahead.append(candidate)
         return next_id
+
+    def leading_to(self, sites: Iterable[int]) -> frozenset[int]:
+        """The states from which a call can get to one of these sites, in its own ops or in those of a child."""
+        before: dict[int, list[int]] = {}
+        for (state, _, _), next_id in self.edges.items():
+            before.setdefault(next_id, []).append(state)
+        found: set[int] = set()
+        waiting = list(sites)
+        while waiting:
+            for state in before.pop(waiting.pop(), ()):
+                found.add(state)
+                waiting.append(max(state, ~state))  # The start of a call stands for that call in its parent.
+        return frozenset(found)

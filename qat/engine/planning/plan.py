@@ -177,6 +177,10 @@ class Plan:
     float_share: FloatShare | None = None
     #: The runtime whose kernels it is made for.
     runtime: str = DEFAULT_RUNTIME
+    #: The modules that need more than the example in train mode, such as targets, and so were traced in eval mode.
+    traced_in_eval: tuple[str, ...] = ()
+    #: The LoRA layers that run with their adapters merged into the weight.
+    merged_adapters: tuple[str, ...] = ()
 
     def rounded_layers(self) -> set[int]:
         """The sites whose result has a range, be it behind the ops that are fused into them."""
@@ -225,6 +229,7 @@ class Plan:
         return {
             "the runtime": self.runtime,
             "the target": self.target,
+            "the merged adapters": self.merged_adapters,
             **layers,
             **{q.name: q.spec for q in self.quantizers},
         }

@@ -52,7 +52,7 @@ def make_plan(
     plan = _Planner(graph, modules, mapping, target, kernels).plan(roots)
     if not kernels.supports_all_schemes:
         require_supported(graph, plan, runtime)
-    plan = replace(plan, takes_gradients=graph.takes_gradients, runtime=runtime)
+    plan = replace(plan, takes_gradients=graph.takes_gradients, runtime=runtime, traced_in_eval=graph.traced_in_eval)
     return replace(plan, float_share=float_share(graph, plan, kernels))
 
 

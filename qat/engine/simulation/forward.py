@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qat.engine.intercept.mode import ON_A_PARAMETER, Walker
-from qat.engine.intercept.places import here
+from qat.engine.intercept.places import here, in_kv_cache
 from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
 from qat.engine.ops.constants import UNPLANNED
@@ -24,6 +24,8 @@ from qat.numerics.gates import gated
 from qat.support.distributed import many_ranks
 from qat.support.errors import UnknownSiteError
 from qat.support.torch_private import BatchNorm, forward_hooks, forward_pre_hooks
+
+_WEIGHTLESS = ("own_range", "clamp")
 
 
 class ForwardPass(Walker):
@@ -84,9 +86,12 @@ class ForwardPass(Walker):
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
         frame = self.frame
         assert frame is not None
-        id = frame.advance(self.index.flow, label)
-        if id is None:
-            self._require_harmless(frame.scope.name, arguments.op, label)
+        flow, op = self.index.flow, arguments.op
+        if frame.training and frame.scope.name in self.index.traced_in_eval and op.role in _WEIGHTLESS:
+            # Looking ahead would take an op on the targets for one of the post-processing, behind the layers.
+            id = frame.advance(flow, label) if (frame.state, False, label) in flow.edges else None
+        elif (id := frame.advance(flow, label)) is None:
+            self._require_harmless(frame.scope.name, op, label)
         site = None if id is None else self.index.active.get(id)
         if site is None:
             return self._compute(None, function, arguments)
@@ -95,11 +100,25 @@ class ForwardPass(Walker):
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:
         if self.carried and function in UNPLANNED and any(args[0] is x for x in self.carried):
             return args[0]
+        if self.handler.sees_other_ops:
+            return self.handler.other_op(function, args, kwargs)
         return function(*args, **kwargs)
+
+    def _is_outside_network(self) -> bool:
+        """Whether the pass is behind its last quantized op, as a loss is, or in a method that has none."""
+        frame, before = self.frame, self.index.before_quantized
+        assert frame is not None
+        if frame.scope.method != "forward" and frame.call is not None and ~frame.call not in before:
+            return True
+        while frame is not None and frame.state is not None and frame.state not in before:
+            frame = frame.parent
+        return frame is None
 
     def _require_harmless(self, module: str, op: Op, label: str) -> None:
         """Raises for an op that is not in the plan, unless it may safely run in float."""
         if module in self.index.lenient or label == ON_A_PARAMETER.get(op.name) or self.handler.allows_unknown(op):
+            return
+        if op.role in _WEIGHTLESS and (self._is_outside_network() or (op.name == "cat" and in_kv_cache())):
             return
         self.state.require_same_layers()
         remedy = f"exclude the module with mapping.set_module_name({module!r}, None)"

@@ -34,6 +34,9 @@ class Handler(ABC):
     A subclass implements `activation`, `layer` and `recurrent`. The other methods have defaults.
     """
 
+    #: Whether the ops that are no sites go through `other_op`.
+    sees_other_ops = False
+
     @abstractmethod
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         """`x` has reached the quantizer with this index in the plan. Returns what the model goes on with."""
@@ -60,6 +63,10 @@ class Handler(ABC):
     def write_back(self, target: Tensor, result: Tensor) -> Tensor:
         """Ends an in-place op whose result was computed elsewhere."""
         return target.copy_(result)
+
+    def other_op(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs an op that is never quantized."""
+        return function(*args, **kwargs)
 
     def allows_unknown(self, op: Op) -> bool:
         """Whether an op that no example reached may run in float."""

@@ -29,7 +29,9 @@ class PlanIndex:
         self.shared = {module: count for module, count in counts.items() if count > 1}
         wholes: dict[str, Any] = {call.module: call.whole for call in plan.calls if call.whole}
         self.wholes = {module: Op(name, role, operands=None) for module, (name, role) in wholes.items()}
-        self.lenient = frozenset(plan.lenient)
+        self.lenient, self.traced_in_eval = frozenset(plan.lenient), frozenset(plan.traced_in_eval)
+        #: The states of `flow` from which their call can still get to a quantized site.
+        self.before_quantized = self.flow.leading_to(self.active)
         self.quantizer_modules = [quantizer.module for quantizer in plan.quantizers]
 
         #: Everything that has a range, and its name: the quantizers, then the weights that have an observer.

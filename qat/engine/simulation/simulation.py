@@ -30,6 +30,7 @@ from qat.support.torch_private import (
     in_func_transform,
     own_children,
     own_parameters,
+    show_to_ddp,
     version_of,
 )
 
@@ -106,6 +107,7 @@ class Simulation(QuantizationState):
             removable.remove()
         for name in (ATTRIBUTE, *BUFFERS):
             delattr(self.root, name)
+        show_to_ddp(self.root, BUFFERS)
         own_parameters(self.root).pop(learned_ranges.PARAMETER, None)
 
     def _follow_buffers(self) -> None:

@@ -151,6 +151,8 @@ class Graph:
     parameter_sizes: dict[str, int] = field(default_factory=dict)
     #: Whether the model calls `torch.autograd.grad`.
     takes_gradients: bool = False
+    #: The modules that do not run on the examples in train mode.
+    traced_in_eval: tuple[str, ...] = ()
 
     def enclosing(self, node: Node) -> Iterator[TracedCall]:
         """The calls that were open when the node ran, innermost first."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from qat.config.names import lineage
 from qat.engine.intercept.mode import Walker
 from qat.engine.intercept.places import place_of
 from qat.engine.intercept.scope import following
@@ -26,6 +27,8 @@ class _Passes:
     def __init__(self, root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Example]) -> None:
         self.root, self.modules, self.examples = root, modules, examples
         self.takes_gradients = False
+        #: The modules that stay in eval mode while their children train.
+        self.traced_in_eval: list[str] = []
 
     def _call(self, example: Example) -> Any:
         if self.takes_gradients:
@@ -35,6 +38,8 @@ class _Passes:
     def run(self, walker: Walker, mode: str = "eval") -> list[Any]:
         """Returns copies of the outputs, so that nothing that the pass has made stays alive."""
         self.root.train(mode == "train")
+        for name in self.traced_in_eval:
+            self.modules[name].training = False
         try:
             with following(walker, self.modules), keeping_random_state(self.root):  # type: ignore[arg-type]
                 outputs = [self._call(example.placed_like(self.root)) for example in self.examples]
@@ -44,7 +49,7 @@ class _Passes:
             place = str(place_of(error))
             raise ConfigError(
                 f"The model fails on the example in {mode} mode ({first_line(error)}){f': {place}' * bool(place)}. "
-                "Give example inputs that it runs on in both modes, with the types that it takes."
+                "Give example inputs that it runs on, with the types that it takes."
             ) from error
         return closed(map_tensors(torch.clone, opened(outputs)))
 
@@ -58,6 +63,22 @@ class _Passes:
             return self.warm_up(mode)
         self.takes_gradients |= log.takes_gradients
         return log, outputs
+
+    def find_what_trains(self) -> None:
+        """A detector's train mode needs targets, which the example of the shipped model does not have.
+
+        Each module that fails stays in eval mode, so that the train mode of all the others is still seen.
+        """
+        while True:
+            try:
+                self.warm_up("train")  # It may also take gradients in training only.
+                return
+            except ConfigError as error:
+                failing = place_of(error).module
+                around = [] if failing is None else [name for name in lineage(failing) if name in self.modules]
+                if not (training := [name for name in around if name not in self.traced_in_eval]):
+                    raise
+                self.traced_in_eval.append(training[0])
 
     def traced(self, tracer: Tracer, mode: str, below: bool) -> None:
         tracer.in_eval = mode == "eval"
@@ -86,13 +107,12 @@ def trace(root: nn.Module, modules: dict[str, nn.Module], examples: Sequence[Exa
         try:
             passes.traced(tracer, "train", below)
         except ConfigError:
-            if passes.takes_gradients:
-                raise
-            passes.warm_up("train")  # It may take gradients in training only.
+            passes.find_what_trains()
             passes.traced(tracer, "train", below)
         tracer.note_kept_results()
         if caching:
             untouched.restore()
             passes.traced(tracer, "eval", below)  # The user's own first call will be like this one.
     tracer.graph.takes_gradients = later_call.takes_gradients
+    tracer.graph.traced_in_eval = tuple(passes.traced_in_eval)
     return tracer.graph

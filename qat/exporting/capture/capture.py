@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from qat.engine.intercept.places import Place
 from qat.engine.planning.plan import Plan
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture import flat_call, hidden_inputs, input_uses
+from qat.exporting.capture.declared_axes import Axes, Axis, assume_relations
+from qat.exporting.capture.detection import traceable_detection
 from qat.exporting.capture.dynamic_shapes import Dimension, fresh
 from qat.exporting.capture.failures import exporting
 from qat.exporting.capture.free_len import keeping_len_free
@@ -25,6 +27,7 @@ from qat.exporting.capture.taps import Tapping
 from qat.exporting.interface.loaded_model import FORMAT_VERSION, Shapes, weights_digest
 from qat.exporting.interface.packed_sequences import packing_symbolically
 from qat.exporting.interface.signature import Signature, layout_of
+from qat.exporting.interface.view import View
 from qat.support.errors import ExportError
 from qat.support.examples import Example
 from qat.support.pytree import SYMBOLIC, leaves, map_tensors, tensors_in
@@ -58,12 +61,15 @@ class Captured:
     samples_are_independent: bool = False
     #: The runtimes that the check has found wrong.
     wrong_in: list[str] = field(default_factory=list)
+    #: What was asked of each dimension that was to be free.
+    declared: Axes = field(default_factory=dict)
+    more_metadata: dict[str, Any] = field(default_factory=dict)
 
     def metadata(self, steps: dict[str, str]) -> str:
         """What the file stores about itself. `steps` has each tap's name in the file."""
         stored = {"format_version": FORMAT_VERSION, "signature": asdict(self.signature), "shapes": self.shapes}
         stored |= {"target": self.plan.target, "planned_for": self.plan.runtime}
-        stored |= {"weights": self.weights, "steps": steps, "wrong_in": self.wrong_in}
+        stored |= {"weights": self.weights, "steps": steps, "wrong_in": self.wrong_in, **self.more_metadata}
         stored |= {"samples_are_independent": True} if self.samples_are_independent else {}
         return json.dumps({**stored, "conditions": [guard.condition for guard in self.enforced]}, separators=(",", ":"))
 
@@ -106,19 +112,21 @@ def _numbers(network: nn.Module, simulation: Simulation, example: Example) -> tu
     return frozen, called
 
 
-def capture(network: nn.Module, simulation: Simulation, example: Example, free: Collection[Dimension]) -> Captured:
+def capture(network: nn.Module, simulation: Simulation, example: Example, free: Axes) -> Captured:
     """Runs the network once for its numbers, and once under `torch.export` for its graph.
 
     `free` lists the dimensions to keep dynamic. One that the model's own code fixes still comes out fixed.
     """
-    frozen, called = _numbers(network, simulation, example)
+    with traceable_detection(network):
+        frozen, called = _numbers(network, simulation, example)
     signature, taps, guards = flat_call.signature_of(network, called), MarkedTaps(simulation.plan, frozen), Guards()
     executions: Counter[int] = Counter()
     symbolic: dict[tuple[Any, ...], Any] = {}
 
     def call(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
         rest = iter(tensors)
-        with guards.watching(tensors), Rewriting(), packing_symbolically(network):
+        assume_relations(free, tensors)
+        with guards.watching(tensors), Rewriting(), packing_symbolically(network), traceable_detection(network):
             traced = flat_call.call(network, map_tensors(lambda _: next(rest), example))
         symbolic.update({path: leaf.node for path, leaf in leaves(traced.result) if isinstance(leaf, SYMBOLIC)})
         return (*traced.outputs(signature.written), *taps.markers.values())
@@ -131,6 +139,8 @@ def capture(network: nn.Module, simulation: Simulation, example: Example, free: 
         program = torch.export.export(_Flat(network, run).eval(), tensors, dynamic_shapes=(dynamic,), strict=False)
     keys, digest = list(taps.markers), weights_digest(network)
     captured = Captured(program, frozen, signature, example, called.result, keys, simulation.plan, digest)
+    captured.declared = free
+    captured.more_metadata = network.metadata() if isinstance(network, View) else {}
     _read_interface(captured, guards, symbolic)
     return captured
 
@@ -162,7 +172,7 @@ def _name_sizes(captured: Captured, shapes: dict[str, torch.Size]) -> dict[Any, 
     for index, (name, shape) in enumerate(shapes.items()):
         for axis, size in enumerate(shape):
             if isinstance(size, torch.SymInt) and not size.node.expr.is_number:
-                own_name = f"{name}_{axis}" if index or axis else "batch"
+                own_name = captured.declared[index, axis].name or (f"{name}_{axis}" if index or axis else "batch")
                 captured.free[index, axis] = names.setdefault(size.node.expr, own_name)
         captured.shapes[name] = [captured.free.get((index, axis)) or int(size) for axis, size in enumerate(shape)]
     return names
@@ -185,6 +195,12 @@ def _sort_guards(captured: Captured, guards: list[Guard], names: dict[Any, str])
     for formula, name in names.items():
         if not formula.is_Symbol:  # One input's size follows from others, as a mask's does from past and new tokens.
             add(Guard(None, Place(), is_branch=True), formula, name)
+    for at, name in captured.free.items():
+        axis = captured.declared[at]
+        bounds = [["ge", name, axis.least]] * (axis.least > 1) + [["le", name, axis.most]] * (axis.most < Axis().most)
+        captured.enforced += [
+            each for bound in bounds if (each := Guard(bound, Place(), True)) not in captured.enforced
+        ]
     # The other guards are about sizes that come from values, which the graph checks as it runs.
     for guard in sorted(guards, key=lambda guard: not guard.is_branch):
         if guard.condition.free_symbols <= symbols:

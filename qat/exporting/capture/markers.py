@@ -4,6 +4,7 @@ The markers carry no numbers. Each format makes both the int8 file and its float
 """
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,9 +16,10 @@ from qat.engine.ops.weighted import LayerCall, swap_output_axis
 from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
 from qat.exporting.capture.operands import Frozen
-from qat.exporting.capture.taps import Taps
+from qat.exporting.capture.taps import CHOICE, Taps
 from qat.numerics.activations import round_to_own_grid
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE
+from qat.support.pytree import map_tensors
 from qat.support.torch_private import assume
 
 DOMAIN = "qat"
@@ -166,7 +168,7 @@ class MarkedTaps(Taps):
     """Emits a `Tap` marker beside each tap. The markers become extra outputs, so the model's own graph is as it was."""
 
     def __init__(self, plan: Plan, frozen: Frozen) -> None:
-        super().__init__(plan)
+        super().__init__(plan, frozen.selects_boxes)
         self.frozen = frozen
         self.markers: dict[str, Tensor] = {}
 
@@ -187,3 +189,7 @@ class MarkedTaps(Taps):
 
     def output(self, key: str, site: Site, x: Tensor, call: LayerCall | None) -> Tensor:
         return self._mark(key, x)
+
+    def choose(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        map_tensors(lambda x: self._mark(self.key(CHOICE), x) if x.dtype == torch.float32 else x, args)
+        return function(*args, **kwargs)

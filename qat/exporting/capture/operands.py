@@ -1,6 +1,7 @@
 """The weights, biases and scales that one eval-mode pass uses, which the file will store."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from qat.exporting.capture.convolutions import Rewrite, rewrite_of
 from qat.numerics.activations import Factors
 from qat.numerics.grid import to_integers
 from qat.numerics.weights import entry_scales, group_multiples, per_group
+from qat.support.torch_private import name_of
 
 
 @dataclass
@@ -107,6 +109,8 @@ class Frozen:
     #: By site and by how often that site had run before.
     layers: dict[tuple[int, int], FrozenLayer] = field(default_factory=dict)
     recurrences: list[FrozenRecurrence] = field(default_factory=list)
+    #: Whether it ran non-maximum suppression.
+    selects_boxes: bool = False
 
 
 class Freezing(Wrapper):
@@ -114,6 +118,8 @@ class Freezing(Wrapper):
 
     `executions` counts how often each site has run. One call of the network may be several passes, which share it.
     """
+
+    sees_other_ops = True
 
     def __init__(self, simulation: Simulation, frozen: Frozen, executions: Counter[int]) -> None:
         self.quantizing, self.frozen, self.executions = Quantizing(simulation), frozen, executions
@@ -140,3 +146,7 @@ class Freezing(Wrapper):
         }
         self.frozen.recurrences.append(FrozenRecurrence(call, site.sweeps if site else (), matrices))
         return self.inner.recurrent(site, call, quantize)
+
+    def other_op(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.frozen.selects_boxes |= name_of(function).partition(".")[0] == "nms"
+        return function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Taps: the values that the check compares with the simulation's. A step leads from some taps to the next one."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,12 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize, Wrapper
 from qat.support.pytree import map_tensors
+from qat.support.torch_private import name_of
+
+#: A detector's choices turn on the last bit of a score, and change the order and the number of all that follows. So
+#: what these ops read is tapped too, and the simulation then makes the file's choices.
+_CHOOSING = {"nms", "topk", "sort", "argsort", "gt", "ge", "lt", "le"}
+CHOICE = "r"
 
 
 def sweep_key(execution: int, index: int) -> str:
@@ -23,7 +30,8 @@ class Taps:
     Each method returns the value that the model goes on with.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, at_choices: bool) -> None:
+        self.at_choices = at_choices
         #: The layers whose result is tapped only behind its quantizer, so that the runtime can fuse the two.
         self.rounded_layers = plan.rounded_layers()
         self.counts: Counter[str] = Counter()
@@ -44,13 +52,23 @@ class Taps:
         """The float result of a layer. That of a recurrent one has no `call`."""
         raise NotImplementedError
 
+    def choose(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs an op that ranks or thresholds floats, and taps those."""
+        raise NotImplementedError
+
 
 class Tapping(Wrapper):
     """A handler that passes each tap to `taps`."""
 
     def __init__(self, inner: Handler, taps: Taps) -> None:
         super().__init__(inner)
-        self.taps = taps
+        self.taps, self.sees_other_ops = taps, taps.at_choices
+
+    def other_op(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name = name_of(function).partition(".")[0].strip("_")
+        if name in _CHOOSING and args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+            return self.taps.choose(name, function, args, kwargs)
+        return function(*args, **kwargs)
 
     def fuses_relu(self, quantizer: int) -> bool:
         return False

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from qat.config.names import lineage
 from qat.engine.simulation.simulation import simulation_of
 from qat.exporting.agreement import Agreement
+from qat.exporting.interface import detections
+from qat.exporting.interface.view import part_of
 from qat.exporting.open_file import OpenFile
 from qat.exporting.write import write_candidate
 from qat.support.errors import ExportError
@@ -23,15 +25,6 @@ from qat.support.pytree import map_tensors
 _MOST_SIZES = 3
 
 
-class _Method(nn.Module):
-    def __init__(self, module: nn.Module, method: str) -> None:
-        super().__init__()
-        self.module, self.method = module, method
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self.module, self.method)(*args, **kwargs)
-
-
 class Serving:
     """Runs the exported file in place of the network. A call of a part, or with other arguments, is exported too.
 
@@ -40,12 +33,16 @@ class Serving:
         network: The name of the exported module in the replica.
         replica: The CPU copy of the model that the file came from.
         folder: Where the files for other calls go.
+        method: The module's method that was exported.
     """
 
-    def __init__(self, shipped: OpenFile, network: str, replica: nn.Module, folder: Path) -> None:
+    def __init__(
+        self, shipped: OpenFile, network: str, replica: nn.Module, folder: Path, method: str = "forward"
+    ) -> None:
         self.shipped, self.network, self.replica, self.folder = shipped, network, replica, folder
         #: By module name and method.
-        self.files: dict[tuple[str, str], list[OpenFile]] = {(network, "forward"): [shipped]}
+        self.files: dict[tuple[str, str], list[OpenFile]] = {(network, method): [shipped]}
+        self.callee = network, method
         self.used_other_files = False
         #: The evaluation's first call of the shipped file.
         self.first_call: Example | None = None
@@ -63,18 +60,27 @@ class Serving:
         self.samples = Counter()
         #: A failure is kept until the evaluation ends, because other ranks may be waiting in its collectives.
         self.failure: ExportError | None = None
+        with self._replacing(model):
+            yield
+
+    @contextmanager
+    def _replacing(self, model: nn.Module) -> Iterator[None]:
         simulation = simulation_of(model)
         names = {module: name for name, module in model.named_modules()}
         holders = {name for module in simulation.quantized_modules for name in lineage(module)}
         scopes = (simulation.scopes[key] for key in simulation.index.entries)
         served = {(names[scope.module], scope.method) for scope in scopes if scope.name in holders}
         with ExitStack() as undo:
-            for name, method in {(self.network, "forward"), *served}:
+            for name, method in {self.callee, *served}:
                 module = model.get_submodule(name)
                 original = getattr(module, method)
                 serve = functools.partial(self._call, model, (name, method), original)
                 undo.enter_context(overriding(module, **{method: functools.wraps(original, updated=())(serve)}))
             yield
+
+    def compare_whole(self, agreement: Agreement) -> dict[str, Any]:
+        """Compares what takes several calls of the file with the simulation. Returns entries for the report."""
+        return {}
 
     def _file_for(self, callee: tuple[str, str], example: Example) -> OpenFile:
         files = self.files.setdefault(callee, [])
@@ -90,20 +96,22 @@ class Serving:
                 f"evaluation calls the model with more than {_MOST_SIZES} others. "
                 "Pad or resize its inputs to the example's."
             )
-        module = self.replica.get_submodule(callee[0])
-        part = module if callee[1] == "forward" else _Method(module, callee[1])
+        part = part_of(self.replica.get_submodule(callee[0]), callee[1])
         path = self.folder / f"part_{sum(map(len, self.files.values()))}{self.shipped.format.suffix}"
         files.append(write_candidate(part, self.shipped.simulation, example, path).file)
         self.used_other_files = True
         return files[-1]
 
     def _run(self, callee: tuple[str, str], example: Example) -> Any:
+        is_detector = callee == self.callee and self.shipped.runtime.image_by_image
+        if is_detector and len(calls := detections.images_apart(example)) > 1:
+            return [self._run(callee, call)[0] for call in calls]
         file = self._file_for(callee, example)
         file.switch_to(self.shipped.runtime_name)
         if file is self.shipped and self.first_call is None:
             self.first_call = example.placed_like(file.network)
         seen = self.samples[file]
-        self.samples[file] += batch_size(example)
+        self.samples[file] += 1 if is_detector else batch_size(example)
         if seen >= self.compared_samples:
             return example(file.runtime)
         return file.compare(self.agreement, example, "" if file is self.shipped else file.path.name)

@@ -10,8 +10,10 @@ from torch import Tensor
 from qat.engine.simulation.original import looks_untrained
 from qat.engine.tracing.op_facts import MASK_LEVEL
 from qat.exporting.capture import dynamic_shapes
+from qat.exporting.interface import detections
 from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.interface.signature import flat
+from qat.exporting.interface.view import View
 from qat.exporting.open_file import OpenFile
 from qat.support.examples import Example, batch_size
 from qat.support.pytree import tensors_in
@@ -57,9 +59,9 @@ def fewer(file: OpenFile, example: Example, count: int) -> Example:
 
 def kept(file: OpenFile) -> list[Example]:
     """The calls that calibration or training has kept, without those on constant inputs."""
-    if file.network is not file.simulation.root:
-        return []
-    calls = (call.placed_like(file.network) for call in file.simulation.samples.calls)
+    network, calls = file.network, [call.placed_like(file.network) for call in file.simulation.samples.calls]
+    if network is not file.simulation.root:
+        calls = list(filter(None, map(network.call_like, calls))) if isinstance(network, View) else []
     return [call for call in calls if not all(map(_is_constant, tensors_in(as_in_file(call))))]
 
 
@@ -77,13 +79,16 @@ def _error(got: list[Tensor], expected: list[Tensor], centred: bool) -> float:
 def distance_from_float(file: OpenFile, calls: list[Example], against_original: bool) -> dict[str, Any] | None:
     """The `error` of the `output` that is furthest from float, and the number of `samples`."""
     calls, simulation = [fewer(file, call, _JUDGED_SAMPLES) for call in calls], file.simulation
-    simulated = [flat(file.simulated(call), "output") for call in calls]
+    simulated, judged = list(map(file.simulated, calls)), getattr(file.network, "judged_output", None)
     with simulation.original.swapped_into(simulation.root) if against_original else nullcontext():
-        plain = [flat(file.unquantized(call), "output") for call in calls]
+        plain = list(map(file.unquantized, calls))
+    if any(map(detections.are_detections, plain)) and looks_untrained(file.network):
+        return None  # Its scores are all alike, so chance picks its boxes.
     pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
-    for got, expected in zip(simulated, plain, strict=True):
+    for both in zip(simulated, plain, strict=True):
+        got, expected = (flat(each, "output") for each in detections.comparable(*both))
         for name, x in expected.items():
-            if name in got and got[name].shape == x.shape and x.numel():
+            if name in got and got[name].shape == x.shape and x.numel() and judged in (None, name):
                 pairs.setdefault(name, []).append((got[name], x))
     # Indices beside float outputs, as from a top-k, reorder at the slightest change.
     pairs = {name: each for name, each in pairs.items() if each[0][1].is_floating_point()} or pairs

@@ -64,3 +64,12 @@ def with_original(scores: Scores, replica: nn.Module) -> Scores:
 
 def float_and_simulated(evaluate: Evaluate, model: nn.Module) -> Scores:
     return {"float": in_float(evaluate, model), "simulated": score(evaluate, model)}
+
+
+def task_of(evaluate: Evaluate) -> Callable[[nn.Module], Task]:
+    """`Export.task` for a plain function."""
+
+    def set_up(replica: nn.Module) -> Task:
+        return Task(replica, evaluate, {**of_original(evaluate, replica), **float_and_simulated(evaluate, replica)})
+
+    return set_up

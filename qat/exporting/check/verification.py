@@ -25,6 +25,7 @@ from qat.exporting.write import Candidate
 from qat.support.distributed import Ranks
 from qat.support.errors import ExportError, RankError
 from qat.support.examples import Example, batch_size
+from qat.support.progress import stage
 from qat.support.pytree import map_tensors
 
 #: The simulation runs beside the runtime for this many samples of the evaluation, over all ranks.
@@ -138,6 +139,7 @@ class Verification:
         figures = self.ranks.share(self.ranks.on_first(self._measure))
         scores, samples = self._score(agreement)
         steps = self.ranks.share(self.ranks.on_first(lambda: self._compare(agreement)))
+        figures |= self.ranks.share(self.ranks.on_first(lambda: self.serving.compare_whole(agreement)))
         agreement = Agreement.merged(self.ranks.gather(agreement))
         faults = [*steps.failures(), *agreement.failures()]
         if not self.serving.shipped.runtime.steps:
@@ -177,10 +179,12 @@ class Verification:
         """Checks the file, whose name is `name`. The first runtime gives the verdict; a later failure is only noted."""
         file = self.serving.shipped
         first, *others = self.ranks.share(file.format.chosen(self.limits.runtimes, file.simulation.plan.runtime))
-        runtimes = {first: self._check_in(first)}
+        with stage(f"  checking {name} in {first}", outermost=False):
+            runtimes = {first: self._check_in(first)}
         for runtime in others if runtimes[first]["passed"] else ():
             try:
-                runtimes[runtime] = self._check_in(runtime)
+                with stage(f"  checking {name} in {runtime}", outermost=False):
+                    runtimes[runtime] = self._check_in(runtime)
             except (ExportError, RankError) as error:
                 runtimes[runtime] = {"passed": False, "failures": [str(error).rstrip(".")]}
         return Report(self.ranks.share(self.ranks.on_first(lambda: self._entries(name, runtimes))))
@@ -205,11 +209,13 @@ class Verification:
         if self.task and main["metrics"]:
             metrics.update(self._scores, int8=main["metrics"])
         float_size = sum(each.stat().st_size for each in self.baseline.parent.iterdir())
+        written = [each for each in file.path.parent.iterdir() if each.name.startswith(file.path.name)]
         with file.path.open("rb") as content:
             digest = hashlib.file_digest(content, "sha256").hexdigest()
         return {
             "format_version": FORMAT_VERSION,
             "file": name,
+            "files": sorted(each.name for each in written),
             "sha256": digest,
             "passed": not failures,
             "failures": failures,
@@ -218,9 +224,10 @@ class Verification:
             "validation": self.task and self.task.validation,
             "judged": judged,
             "distance_from_float": model.distance,
+            "generation": main.get("generation"),
             "steps": main["steps"],
             "agreement": main["agreement"],
-            "size_bytes": {"float": float_size, "int8": file.path.stat().st_size},
+            "size_bytes": {"float": float_size, "int8": sum(each.stat().st_size for each in written)},
             "latency_ms": main["latency_ms"],
             "ops": main["ops"],
             "inputs": self.candidate.captured.shapes,

@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.simulation import learned_ranges
-from qat.exporting.interface import conditions
+from qat.exporting.interface import conditions, detections
 from qat.exporting.interface.boundary import as_in_model
 from qat.exporting.interface.signature import Signature, kind_of
 from qat.support.errors import ExportError, QatError
@@ -85,6 +85,10 @@ class LoadedModel(ABC):
         self.steps: dict[str, str] = document.get("steps", {})
         #: The runtimes in which the check found the file's results wrong.
         self.wrong_in: list[str] = document.get("wrong_in", [])
+        #: Whether it is a detector's, which takes one image. A call with a list of them runs it on each.
+        self.image_by_image: bool = document.get("image_by_image", False)
+        #: For a decoder with a KV cache: the model's class and its configs.
+        self.generation: dict[str, Any] | None = document.get("generation")
         self._known_shapes: dict[tuple[torch.Size, ...], dict[str, int]] = {}
 
     @abstractmethod
@@ -149,6 +153,11 @@ class LoadedModel(ABC):
     def _failure(self, cause: object) -> ExportError:
         return ExportError(f"The file, which takes {self.shapes}, failed on this input: {cause}")
 
+    def by_name(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From inputs to outputs by their names in the file. It checks their sizes, and reads none of their values."""
+        self._sizes(tensors := [inputs[name] for name in self.signature.inputs])
+        return dict(zip(self.signature.outputs, self.outputs(tensors), strict=True))
+
     def outputs(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """`run`, with the runtime's errors as ours."""
         try:
@@ -160,6 +169,8 @@ class LoadedModel(ABC):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         example = Example(args, kwargs)
+        if self.image_by_image and len(calls := detections.images_apart(example)) > 1:
+            return [call(self)[0] for call in calls]
         tensors = self.inputs(example)
         outputs = self.outputs(tensors)
         if self.signature.written:

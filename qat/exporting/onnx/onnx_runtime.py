@@ -44,6 +44,7 @@ class OnnxRuntimeModel(LoadedModel):
             return _session(self.path, options, self.path)
         # The kernels that this switch picks are about half as fast, so a CPU that is exact without it goes without.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.path.parent))
         return _session(saturation.for_exact_kernels(self.path), options, self.path)
 
     def run(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

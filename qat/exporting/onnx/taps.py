@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import onnx
 import onnx_ir as ir
+from onnx import external_data_helper
 
 from qat.exporting.interface.loaded_model import METADATA_KEY, LoadedModel, Tapped
 from qat.exporting.onnx.builder import TAPS, markers
@@ -38,7 +39,9 @@ def names(graph: ir.Graph) -> dict[str, str]:
 
 
 def open_tapped(runtime: Callable[[Path], LoadedModel], path: Path) -> Tapped:
-    model = onnx.load(path)
+    model = onnx.load(path, load_external_data=False)
+    is_large = any(map(external_data_helper.uses_external_data, model.graph.initializer))
+    external_data_helper.load_external_data_for_model(model, str(path.parent))
     stored = next(entry.value for entry in model.metadata_props if entry.key == METADATA_KEY)
     computed = {name for node in model.graph.node for name in node.output}
     steps = {key: name for key, name in json.loads(stored).get("steps", {}).items() if name in computed}
@@ -46,6 +49,6 @@ def open_tapped(runtime: Callable[[Path], LoadedModel], path: Path) -> Tapped:
         model.graph.node.append(onnx.helper.make_node("Identity", [name], [f"tap {key}"]))
         model.graph.output.append(onnx.helper.make_tensor_value_info(f"tap {key}", onnx.TensorProto.FLOAT, None))
     with TemporaryDirectory() as folder:
-        onnx.save(model, copy := Path(folder, "tapped.onnx"))
+        onnx.save(model, copy := Path(folder, "tapped.onnx"), save_as_external_data=is_large)
         del model
         return Tapped(runtime(copy), list(steps))

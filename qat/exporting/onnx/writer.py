@@ -13,16 +13,21 @@ import torch
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.failures import OTHER_REMEDY, cannot_export, exporting, place_of_node
+from qat.exporting.onnx import nms, sizes
 from qat.exporting.onnx.attention import attention
 from qat.exporting.onnx.decompositions import decomposed
 from qat.exporting.onnx.lowering import FloatLowering, Int8Lowering
 from qat.support.errors import ExportError
 
 OPSET = 21
-#: Protocol buffers, and so a single ONNX file, end at 2 GiB.
+#: Protocol buffers, and so a single ONNX file, end at 2 GiB. Larger weights go into a file beside it.
 LARGEST_FILE = 2**31 - 2**24
+DATA_SUFFIX = "_data"
 #: For an op that torch's exporter does not know: a function that builds it in float from onnxscript's ops.
-LOWERINGS: dict[Any, Callable[..., Any]] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
+LOWERINGS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
+    **sizes.IN_FLOAT64,
+}
 
 
 def _name_dimensions(model: ir.Model, captured: Captured) -> None:
@@ -45,7 +50,7 @@ def make_writer(captured: Captured, simulation: Simulation) -> "OnnxWriter":
             verbose=False,
             input_names=signature.inputs,
             output_names=signature.outputs,
-            custom_translation_table=dict(LOWERINGS),
+            custom_translation_table={**nms.lowerings(), **LOWERINGS},
         )
     assert exported is not None and exported.exported_program is not None
     _name_dimensions(exported.model, captured)
@@ -78,9 +83,9 @@ class OnnxWriter:
     def write(self, path: Path) -> None:
         model = Int8Lowering(self.marked, self.captured, self.simulation).lower()
         size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-        if size > LARGEST_FILE:
-            raise ExportError(f"The weights take {size / 2**30:.1f} GiB, and an ONNX file holds 2. Export it in parts.")
-        ir.save(model, path, format="protobuf")
+        data = path.with_name(path.name + DATA_SUFFIX)
+        data.unlink(missing_ok=True)
+        ir.save(model, path, format="protobuf", external_data=data.name if size > LARGEST_FILE else None)
 
     def write_float(self, path: Path) -> None:
         ir.save(FloatLowering(self.marked, self.captured).lower(), path, external_data="float.data")

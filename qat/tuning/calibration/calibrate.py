@@ -19,6 +19,7 @@ from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
 from qat.support.examples import Example, as_example, batch_size
 from qat.support.preserve import keeping_modes
+from qat.support.progress import stage, tracked
 from qat.support.pytree import tensors_in
 from qat.tuning.calibration.bias_correction import BiasCorrection
 from qat.tuning.calibration.equalization import ChannelStatistics
@@ -117,7 +118,7 @@ class _Calibration:
         adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
         adjustments.set({}, {}, {})
         with self.simulation.samples.from_calibration():
-            for example in examples:
+            for example in tracked("  finding the ranges", examples):
                 self.sample.add(example)
                 self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
         factors = statistics.factors()
@@ -177,7 +178,7 @@ class _Calibration:
                     found[quantizer] = torch.maximum(found.get(quantizer, ends), ends)
 
         recurrent = any(site.sweeps for site in simulation.plan.sites)
-        for example in self.sample.examples if spans or self.covariances.sums else ():
+        for example in tracked("  clipping", self.sample.examples if spans or self.covariances.sums else ()):
             self.run(example, observing=recurrent, activation=count, call=self.covariances.add)
             for quantizer in list(found):
                 typical[quantizer] += torch.cat((found.pop(quantizer), grids.new_ones(1)))
@@ -195,7 +196,7 @@ class _Calibration:
         if not adjustments.correctable:
             return {}
         correction, expected = BiasCorrection(self.simulation, len(examples)), []
-        for index, example in enumerate(examples):
+        for index, example in enumerate(tracked("  correcting biases", examples)):
             correction.float_sums.clear()
             output = self.run(example, call=correction.weigh, output=correction.remember)
             if sum(map(batch_size, examples[:index])) < _JUDGED_SAMPLES:
@@ -259,5 +260,6 @@ def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
         >>> model = qat.calibrate(model, ((x,) for x, y in data))
     """
     network = unwrapped(model)
-    calibrate_on(simulation_of(model), examples_in(batches, network, "calibrate"), network)
+    with stage("Calibrating"):
+        calibrate_on(simulation_of(model), examples_in(batches, network, "calibrate"), network)
     return model

@@ -1,0 +1,1 @@
+"""Text generation with a KV cache, for Hugging Face decoders and encoder-decoders."""
