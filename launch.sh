@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # ./launch.sh [KEY=VALUE ...]                     install on first use, then `qat train`
-# ./launch.sh convert|evaluate|analyze|plan ...   the other commands
+# ./launch.sh quantize|convert|evaluate|... ...   the other commands
 # ./launch.sh test [PYTEST ARGS]                  lint, types and tests; -m "not slow" takes two minutes
 # ./launch.sh gpu                                 the CUDA tests and the GPU benchmark
 # ./launch.sh bench                               training, memory and inference beside the peers
@@ -84,7 +84,7 @@ bench)
         python "$project/benchmarks/$benchmark.py"
     done
     ;;
-convert | evaluate | analyze | plan | -h | --help)
+quantize | convert | evaluate | analyze | plan | -h | --help)
     install "${QAT_EXTRAS:-}"
     exec qat "$@"
     ;;

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from qat.engine.prepare import set_phase as set_phase
     from qat.engine.prepare import unprepare as unprepare
     from qat.exporting.formats import load as load
+    from qat.pretrained.quantize import quantize as quantize
     from qat.support.errors import QatError as QatError
     from qat.tuning.batch_norm import reestimate_batch_norm as reestimate_batch_norm
     from qat.tuning.calibration.calibrate import calibrate as calibrate
@@ -50,6 +51,7 @@ _HOMES = {
     "register_op": "engine.ops.custom",
     "QatError": "support.errors",
     "export": "analysis.export",
+    "quantize": "pretrained.quantize",
     "load": "exporting.formats",
     "compare": "analysis.comparison",
     "Teacher": "tuning.distillation",

@@ -116,8 +116,8 @@ def _restore_scripted_parameters(module: nn.Module) -> None:
             setattr(module, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
 
 
-def _copy[Model: nn.Module](model: Model, place: Place) -> Model:
-    simulation_of(model).range_updates.settle()
+def plain_copy[Model: nn.Module](model: Model, place: Place = _on_same_device) -> Model:
+    """A copy of any model, prepared or not, that shares nothing with it."""
     try:
         with torch.inference_mode(False):
             copies = _initial_memo(model, place)
@@ -132,7 +132,12 @@ def _copy[Model: nn.Module](model: Model, place: Place) -> Model:
         _uncompile(module)
         _rebind_closures(module, copies)
         _restore_scripted_parameters(module)
-    switch_to_int8(replica)
+    return replica
+
+
+def _copy[Model: nn.Module](model: Model, place: Place) -> Model:
+    simulation_of(model).range_updates.settle()
+    switch_to_int8(replica := plain_copy(model, place))
     return replica
 
 

@@ -131,7 +131,8 @@ def prepare[Model: nn.Module](
         scope = vars(module).get("forward")
         if isinstance(scope, Scope) and scope.owner is not earlier:
             raise ConfigError(
-                f"The module {name!r} is part of another prepared model. Prepare one of the two, or call qat.unprepare on the other first."
+                f"The module {name!r} is part of another prepared model. Prepare one of the two, "
+                "or call qat.unprepare on the other first."
             )
 
     stored = stored_state.save(earlier) if earlier else None

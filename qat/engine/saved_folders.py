@@ -27,7 +27,8 @@ def stored_in(folder: Path) -> dict[str, Tensor]:
     """The quantization state, which is empty if the folder holds a float model."""
     import safetensors
 
-    own, stored = folder / BESIDE_ADAPTERS, {}
+    own = folder / BESIDE_ADAPTERS
+    stored: dict[str, Tensor] = {}
     for path in [own] if own.is_file() else sorted(folder.glob("model*.safetensors")):
         try:
             with safetensors.safe_open(path, "pt") as file:

@@ -49,6 +49,16 @@ def _subject(stem: Path) -> Path | None:
     return stem.with_name((stem.name.removesuffix(".report") if stem.name != "report" else "model") + suffix)
 
 
+def _stems(path: Path) -> list[Path]:
+    """The names that a file's reports may have, the shortest first."""
+    names = [*["report"] * (path.stem == "model"), f"{path.stem}.report", f"{path.name}.report"]
+    return [path.with_name(name) for name in names]
+
+
+def report_of(path: Path) -> dict[str, Any] | None:
+    return next((read_report(stem) for stem in _stems(path) if _subject(stem) == path), None)
+
+
 class Destination:
     """A path that this process alone may export to, until `close`.
 
@@ -73,16 +83,9 @@ class Destination:
     def close(self) -> None:
         self._held.close()
 
-    def _stems(self) -> list[Path]:
-        """The names that this file's reports may have, the shortest first."""
-        names = [f"{self.path.stem}.report", f"{self.path.name}.report"]
-        if self.path.stem == "model":
-            names.insert(0, "report")
-        return [self.path.with_name(name) for name in names]
-
     def report_stem(self, short: bool) -> Path:
         """The first name that no other model's report has. Without `short` it is `report` only for `model.onnx`."""
-        stems = [stem for stem in self._stems() if stem.name != "report" or short or self.path.suffix == ".onnx"]
+        stems = [stem for stem in _stems(self.path) if stem.name != "report" or short or self.path.suffix == ".onnx"]
         for stem in stems:
             require_ours(stem)
             subject = _subject(stem)
@@ -96,7 +99,7 @@ class Destination:
             beside = [each for each in self.scratch.parent.iterdir() if each != self.scratch]
             for file in (self.scratch, *beside):
                 flush(file)
-            for stem in self._stems():
+            for stem in _stems(self.path):
                 if _subject(stem) == self.path:
                     remove_report(stem)
             if beside:

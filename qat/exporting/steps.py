@@ -176,8 +176,8 @@ class _Comparing(Taps):
 
 def _stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Of equal values, ONNX takes the first, and torch any."""
-    ordered = x.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([each.narrow(dim, 0, k) for each in ordered])
+    values, indices = x.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def _effect_of_ties(call: LayerCall, layer: Layer) -> Tensor:

@@ -25,7 +25,7 @@ def _new_progress() -> Any:
     text = progress.TextColumn("{task.description}", markup=False)
     columns = (text, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeElapsedColumn())
     # Standard output may be a pipe, so what is printed must stay there.
-    settings = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
+    settings: Any = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
     return progress.Progress(*columns, console=Console(file=sys.stderr), refresh_per_second=2, **settings)
 
 

@@ -5,26 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from qat.support.errors import ConfigError, DataError, first_line
+from qat.support.errors import ConfigError, DataError
 from qat.tasks.data import FolderData
 from qat.tasks.libraries import optional_library
-from qat.tasks.readers.folders import ByClass, Formats, Listing
+from qat.tasks.readers.folders import ByClass, Listing
 from qat.tasks.readers.layout import split_folders
 from qat.tasks.readers.names import folded, nfc
+from qat.tasks.readers.sounds import SOUND_FORMATS, read_sound
 
-_FORMATS = Formats(
-    noun="recordings",
-    common=(".wav", ".wave", ".flac", ".ogg", ".mp3", ".aif", ".aiff"),
-    rare=(".opus", ".oga", ".aifc", ".au", ".snd", ".caf", ".w64", ".rf64", ".sph"),
-    unreadable=(".m4a", ".aac", ".mp4", ".wma", ".amr", ".3gp", ".webm", ".mka", ".ac3", ".ape", ".wv", ".pcm", ".raw"),
-    convert_to="WAV or FLAC",
-)
 _CLASS_THEN_ANYTHING = re.compile(r"^([^\W_]+)[\W_]")
 _WINDOW_SECONDS = 0.025
 _HOP_SECONDS = 0.010
@@ -51,29 +44,11 @@ class _Recordings(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def _waveform(self, path: Path) -> Tensor:
-        import soundfile
-        import soxr
-
-        try:
-            with soundfile.SoundFile(path) as file:
-                channels = file.read(round(self.max_seconds * file.samplerate), "float32", always_2d=True)
-        except soundfile.SoundFileError as error:
-            raise DataError(f"{path} is not readable audio ({first_line(error)}). Remove or replace it.") from error
-        if not len(channels) or not numpy.isfinite(channels).all():
-            raise DataError(f"{path} is empty, or holds samples that are not numbers. Remove or replace it.")
-        mono = channels.mean(axis=1)
-        # Silence is often stored with an offset, or with dither in its last bit. Neither is a sound to amplify.
-        if numpy.ptp(mono) <= (2 / 32768 if file.subtype == "PCM_16" else 0):
-            mono = numpy.zeros_like(mono)
-        return torch.from_numpy(soxr.resample(mono, file.samplerate, self.sample_rate))
-
     def _features(self, path: Path) -> Tensor:
         """(frames, bands), from -1 for silence to 1 for the loudest bin, whatever the recording's volume."""
         window = torch.hann_window(self.window)
-        spectrum = torch.stft(
-            self._waveform(path), self.window, self.hop, window=window, pad_mode="constant", return_complex=True
-        )
+        waveform = torch.from_numpy(read_sound(path, self.sample_rate, self.max_seconds))
+        spectrum = torch.stft(waveform, self.window, self.hop, window=window, pad_mode="constant", return_complex=True)
         decibels = 10 * (self.filters @ spectrum.abs().square()).log10()
         loudest = decibels.max().clamp(min=_SILENCE + _DYNAMIC_RANGE)
         return (1 + 2 * (decibels - loudest) / _DYNAMIC_RANGE).clamp(min=-1).T.contiguous()
@@ -158,7 +133,9 @@ class AudioFolder(FolderData):
     def _by_class(self, listing: Listing, folder: Path, files: list[Path], in_class_folders: bool) -> ByClass:
         if not files:
             listing.report_left_out()
-            raise DataError(f"{folder} holds no audio files ({', '.join(_FORMATS.common)}). Point data.root at them.")
+            raise DataError(
+                f"{folder} holds no audio files ({', '.join(SOUND_FORMATS.common)}). Point data.root at them."
+            )
         if in_class_folders:
             self.refuse_unused("label_pattern", self.label_pattern, f"the folders in {folder} are the classes")
             if loose := [path for path in files if path.parent == folder]:
@@ -187,7 +164,7 @@ class AudioFolder(FolderData):
 
     def load(self) -> None:
         train_folder, val_folder = split_folders(self.root, "recordings", flat=True, first_release=self.first_release)
-        listing = Listing(_FORMATS, self.first_release)
+        listing = Listing(SOUND_FORMATS, self.first_release)
         paths = listing.files_under(train_folder)
         in_class_folders = self._has_class_folders(train_folder, paths)
         files = self._by_class(listing, train_folder, paths, in_class_folders)

@@ -1,19 +1,17 @@
 """The LightningModule that recipes train a plain classifier with."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
 from qat.support.errors import DataError
 from qat.support.examples import Example, as_example
 from qat.support.pytree import tensors_in
-from qat.tasks.sharding import shard
+from qat.tasks.task import Decay, MakeOptimizer, RecipeTask
 
 _LABEL_KEYS = ("labels", "label")
 
@@ -27,28 +25,24 @@ def split_batch(batch: Any) -> tuple[Example, Tensor | None]:
     return as_example(batch), None
 
 
-class Classification(LightningModule):
+class Classification(RecipeTask):
+    monitor = "val/accuracy"
+
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Callable[..., torch.optim.Optimizer],
+        optimizer: MakeOptimizer,
         label_smoothing: float = 0.0,
         warmup_share: float = 0.05,
-        lr_decay: Literal["cosine", "none"] = "cosine",
+        lr_decay: Decay = "cosine",
         channels_last: bool = False,
     ) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model, optimizer, warmup_share, lr_decay)
         for module in model.modules() if channels_last else ():
             if isinstance(module, nn.Conv2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.make_optimizer, self.label_smoothing = optimizer, label_smoothing
-        self.warmup_share, self.lr_decay = warmup_share, lr_decay
+        self.label_smoothing = label_smoothing
         self.accuracy, self.loss = MeanMetric(), MeanMetric(nan_strategy="disable")
-
-    def configure_model(self) -> None:
-        if (mesh := self.device_mesh) is not None:
-            shard(self.model, mesh["data_parallel"])
 
     def _logits(self, batch: Any) -> tuple[Tensor, Tensor]:
         inputs, labels = split_batch(batch)
@@ -77,19 +71,3 @@ class Classification(LightningModule):
         self.loss.update(F.cross_entropy(logits, labels, reduction="none"))
         self.log("val/accuracy", self.accuracy, prog_bar=True, batch_size=len(labels))
         self.log("val/loss", self.loss, batch_size=len(labels))
-
-    def configure_optimizers(self) -> Any:
-        optimizer = self.make_optimizer([p for p in self.parameters() if p.requires_grad])
-        steps = self.trainer.estimated_stepping_batches
-        if steps in (-1, math.inf):
-            return optimizer
-        warmup = self.warmup_share * steps
-
-        def factor(step: int) -> float:
-            if step < warmup:
-                return min((step + 1) / warmup, 1.0)
-            done = min((step - warmup) / max(steps - warmup, 1), 1.0)
-            return (1 + math.cos(math.pi * done)) / 2 if self.lr_decay == "cosine" else 1.0
-
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

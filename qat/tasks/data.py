@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from qat.support.errors import CheckpointError, ConfigError, DataError, nearest
+from qat.support.examples import Example
 from qat.tasks import splits
 from qat.tasks.readers.folders import ByClass
 from qat.tasks.readers.names import folded, nfc
@@ -53,6 +54,10 @@ class SplitData(LightningDataModule):
     def preprocessing(self) -> dict[str, Any]:
         """What whoever serves the file must do to its input. It must not need the data on disk."""
         raise NotImplementedError
+
+    def example(self) -> Example | None:
+        """A call of the model on one sample, if that is not the first row of a batch's inputs."""
+        return None
 
     def setup(self, stage: str) -> None:
         if self.train_set is None:

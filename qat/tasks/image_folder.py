@@ -11,20 +11,9 @@ from torchvision.transforms import v2
 
 from qat.support.errors import ConfigError, require_one_of
 from qat.tasks.data import FolderData
-from qat.tasks.readers.folders import Formats, Listing
-from qat.tasks.readers.images import read_image
+from qat.tasks.readers.folders import Listing
+from qat.tasks.readers.images import IMAGE_FORMATS, read_image
 from qat.tasks.readers.layout import split_folders
-
-_FORMATS = Formats(
-    noun="images",
-    common=(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
-    rare=(".jpe", ".mpo", ".apng", ".jp2", ".j2k", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dib", ".ico", ".qoi"),
-    unreadable=(
-        *(".heic", ".heif", ".hif", ".jxl", ".svg", ".psd", ".exr", ".hdr", ".dcm"),
-        *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
-    ),
-    convert_to="JPEG or PNG",
-)
 
 
 class _Images(Dataset[tuple[Tensor, int]]):
@@ -101,7 +90,7 @@ class ImageFolder(FolderData):
 
     def load(self) -> None:
         train_folder, val_folder = split_folders(self.root, "images", flat=False, first_release=self.first_release)
-        listing = Listing(_FORMATS, self.first_release)
+        listing = Listing(IMAGE_FORMATS, self.first_release)
         files = listing.by_class_folder(train_folder)
         held = None
         if val_folder is not None:

@@ -55,13 +55,17 @@ class Teacher:
         return distance(output, self.predict(Example(args, kwargs)))
 
 
-def distance(output: Any, target: Any) -> Tensor:
+def distance(output: Any, target: Any, needs_gradient: bool = True) -> Tensor:
     """`sum((output - target)²) / sum((target - mean(target))²)`, averaged over the output tensors."""
     # Outputs that exist in training only, such as an auxiliary head's, come last.
     pairs = zip(tensors_in(output), tensors_in(target), strict=False)
     errors = []
     for got, expected in pairs:
-        if got.requires_grad and got.shape == expected.shape and got.dim():
+        if (
+            (got.requires_grad if needs_gradient else got.is_floating_point())
+            and got.shape == expected.shape
+            and got.dim()
+        ):
             # Masked logits would swamp the variance.
             masked = (expected <= MASK_LEVEL) & ((got - expected).abs() < 1e-2 * expected.abs())
             kept = expected.isfinite() & ~masked

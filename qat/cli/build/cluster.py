@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import joblib
 import torch
-from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
 from qat.cli.process import LAUNCHED
 from qat.support.errors import ConfigError
@@ -31,7 +30,7 @@ class Cluster:
 
 def detect_cluster() -> Cluster | None:
     env = os.environ
-    if LAUNCHED in env or TorchElasticEnvironment.detect():
+    if LAUNCHED in env or torch.distributed.is_torchelastic_launched():
         per_node = int(env["LOCAL_WORLD_SIZE"])
         nodes = int(env["WORLD_SIZE"]) // per_node
         return Cluster("qat" if LAUNCHED in env else "torchrun", int(env["RANK"]), per_node, nodes)
@@ -64,6 +63,17 @@ def _slurm_tasks() -> Cluster | None:
     if tasks % nodes or "," in env.get("SLURM_STEP_TASKS_PER_NODE", ""):
         raise ConfigError(f"SLURM has spread {tasks} tasks unevenly over {nodes} nodes. Use --ntasks-per-node.")
     return Cluster("slurm", rank, tasks // nodes, nodes)
+
+
+def local_ranks(settings: dict[str, Any]) -> int:
+    devices = settings.get("devices", 1)
+    if isinstance(devices, list):
+        return len(devices)
+    if devices in ("auto", -1):
+        return max(torch.cuda.device_count(), 1) if settings.get("accelerator") != "cpu" else 1
+    if not isinstance(devices, int) or devices < 1:
+        raise ConfigError(f"trainer.devices={devices!r} is not allowed. Use a count from 1, a list of GPUs, or auto.")
+    return devices
 
 
 def usable_cores() -> int:

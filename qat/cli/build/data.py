@@ -115,6 +115,8 @@ def example_for(experiment: Experiment, data: LightningDataModule | None) -> Exa
         return None
     if data is None:
         raise ConfigError("With data=none, the LightningModule needs an example_input_array.")
+    if isinstance(data, SplitData) and (own := data.example()) is not None:
+        return own
     with keeping_random_state(experiment.module):
         if (batch := next(training_batches(data.train_dataloader()), None)) is None:
             raise DataError("The training data is empty, or smaller than one batch. Lower data.batch_size.")

@@ -1,8 +1,7 @@
 """Builds the LightningModule and the data that a config describes."""
 
 import functools
-import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
@@ -13,16 +12,14 @@ from torch import nn
 
 from qat.callbacks.validation import MAX_SAMPLES
 from qat.cli.build import targets
-from qat.cli.config import effects
+from qat.cli.build.mapping import require_recurrent_layers
 from qat.cli.config.job import Job
-from qat.cli.config.schema import Config, Grid, QConfigs, Rule
+from qat.cli.config.schema import Config
 from qat.config.directions import higher_is_better
 from qat.config.limits import ON_A_METRIC, Limits
-from qat.config.mapping import QConfigMapping
-from qat.config.qconfig import PARTS, QConfig
 from qat.support.errors import ConfigError
 from qat.support.preserve import keeping_random_state
-from qat.tasks.classification import Classification
+from qat.tasks.task import RecipeTask
 
 
 @dataclass
@@ -38,35 +35,6 @@ class Experiment:
     unused: tuple[str, ...] = ()
 
 
-def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
-    inherited, own = (each.model_dump(include=set(Rule.model_fields), exclude_unset=True) for each in (defaults, rule))
-    if inherited.get("scheme") == "float":
-        del inherited["scheme"]
-    settings = inherited | own
-    scheme = settings.pop("scheme", "auto")
-    if scheme in ("float", "float16"):
-        return None if scheme == "float" else QConfig.float16()
-    layer = {key: value for key, value in settings.items() if key in Grid.model_fields and key != "fixed_range"}
-    for name in settings.keys() & PARTS:
-        settings[name] = None if settings[name] is None else QConfig.static(**(layer | settings[name]))
-    if scheme in ("auto", "static"):
-        # Only a static recurrent layer has parts, so naming one asks for that.
-        return replace(QConfig.static(**settings), scheme="static" if settings.keys() & PARTS else scheme)
-    for_weights = settings.keys() & inspect.signature(QConfig.dynamic).parameters.keys()
-    return getattr(QConfig, scheme)(**{key: settings[key] for key in for_weights})
-
-
-def mapping_from(section: QConfigs) -> QConfigMapping:
-    mapping = QConfigMapping().set_global(_qconfig(section, section))
-    setters = (mapping.set_object_type, mapping.set_module_name_regex, mapping.set_module_name)
-    for setter, rules in zip(setters, (section.types, section.patterns, section.modules), strict=True):
-        for name, rule in rules.items():
-            setter(name, _qconfig(rule, section))
-    for call in section.calls:
-        mapping.set_module_name_object_type_order(call.module, call.type, call.index, _qconfig(call.qconfig, section))
-    return mapping
-
-
 def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weights: bool) -> Experiment:
     """Without `with_weights` a checkpoint will supply them, so none are downloaded."""
     section = config.model
@@ -80,7 +48,7 @@ def build_experiment(job: Job, config: Config, facts: dict[str, Any], with_weigh
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model._target_ gives a {type(model).__name__}. It must give a torch.nn.Module.")
     if not job.from_stored or job.given_under("qconfig"):
-        _require_recurrent_layers(config.qconfig, model)
+        require_recurrent_layers(config.qconfig, model)
     if isinstance(model, LightningModule):
         built = Experiment(model, config.qconfig.only, model, _unused_sections(job, config, type(model).__name__))
     elif config.qconfig.only:
@@ -104,21 +72,15 @@ def _unused_sections(job: Job, config: Config, name: str) -> tuple[str, ...]:
     return ("task", "optimizer")
 
 
-def _require_recurrent_layers(section: QConfigs, model: nn.Module) -> None:
-    if not any(isinstance(module, nn.RNNBase | nn.RNNCellBase) for module in model.modules()):
-        for key, rule in (("qconfig", section), *effects.rules_in(section)):
-            if recurrent_settings := rule.model_fields_set & {*PARTS, "split_gates"}:
-                name = min(recurrent_settings)
-                raise ConfigError(f"{key}.{name} has no effect here: the model has no recurrent layer. Leave it out.")
-
-
 def _optimizer(section: dict[str, Any], params: Any) -> torch.optim.Optimizer:
     return targets.build("optimizer", section, params=list(params))
 
 
 def monitored(config: Config, experiment: Experiment) -> tuple[str | None, str]:
     """The metric that picks the best checkpoint, and whether its `max` or `min` is best."""
-    monitor = config.export.monitor or ("val/accuracy" if isinstance(experiment.module, Classification) else None)
+    monitor = config.export.monitor or (
+        experiment.module.monitor if isinstance(experiment.module, RecipeTask) else None
+    )
     if monitor is None or config.export.mode is not None:
         return monitor, config.export.mode or "max"
     if (higher := higher_is_better(monitor)) is None:

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger, WandbLogger
 from lightning.pytorch.plugins import environments
@@ -15,10 +14,10 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from qat.callbacks.internals import trainer as internals
 from qat.cli.build import targets
-from qat.cli.build.cluster import Cluster
+from qat.cli.build.cluster import Cluster, local_ranks
+from qat.cli.build.progress_bars import EpochLines, LiveBar
 from qat.cli.config import schema
 from qat.cli.config.job import Job
-from qat.cli.display import EpochLines, LiveBar
 from qat.support.errors import ConfigError, first_line, nearest, printable
 
 _SET_BY_US = {"logger": "the logger group", "default_root_dir": "run_dir", "enable_checkpointing": "run_dir"}
@@ -38,17 +37,6 @@ def check_settings(settings: dict[str, Any]) -> None:
             f"trainer.strategy={strategy} is not supported: scales need whole weights, and ranks need their own "
             f"processes. {nearest(strategy, _STRATEGIES)}"
         )
-
-
-def local_ranks(settings: dict[str, Any]) -> int:
-    devices = settings.get("devices", 1)
-    if isinstance(devices, list):
-        return len(devices)
-    if devices in ("auto", -1):
-        return max(torch.cuda.device_count(), 1) if settings.get("accelerator") != "cpu" else 1
-    if not isinstance(devices, int) or devices < 1:
-        raise ConfigError(f"trainer.devices={devices!r} is not allowed. Use a count from 1, a list of GPUs, or auto.")
-    return devices
 
 
 def as_launched(job: Job, settings: dict[str, Any], cluster: Cluster | None) -> dict[str, Any]:

@@ -10,28 +10,31 @@ from qat.cli.build import experiment
 from qat.cli.commands.opening import Opened, open_checkpoint
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config
+from qat.config.limits import Limits
 from qat.engine.simulation.simulation import simulation_of
 from qat.exporting.agreement import Agreement
-from qat.exporting.check.evaluate_on_file import Serving
 from qat.exporting.check.real_samples import fewer
 from qat.exporting.check.task import score
 from qat.exporting.check.verification import COMPARED_SAMPLES
+from qat.exporting.formats import format_of, open_in
 from qat.exporting.interface.loaded_model import weights_digest
 from qat.exporting.open_file import OpenFile
+from qat.exporting.pipeline import Export, Interface, serving_of
+from qat.exporting.report import Report
 from qat.exporting.steps import Steps
 from qat.support.errors import DataError, ExportError
 
 
-def evaluate(job: Job, config: Config) -> None:
+def evaluate(job: Job, config: Config) -> Report | None:
     """Scores `file` if that is given, and otherwise an export that it does not keep."""
     with open_checkpoint(job, config, needs_data=True) as opened:
         if opened.validation() is None:
             raise DataError("There is no validation data to evaluate on. Add data=NAME.")
         if config.file is None:
-            display.show_verdict(opened.scratch_report())
-        else:
-            with torch.no_grad():
-                display.show_metrics(_scores_of_file(opened, Path(config.file)))
+            return display.show_verdict(opened.scratch_report())
+        with torch.no_grad():
+            display.show_metrics(_scores_of_file(opened, Path(config.file)))
+        return None
 
 
 def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
@@ -39,7 +42,10 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
     assert validation is not None
     if not path.is_file():
         raise ExportError(f"There is no file at {path}.")
-    file = OpenFile(module.get_submodule(opened.network), simulation_of(module), path)
+    generates = open_in(format_of(path).reference, path).generation is not None
+    export = Export(module, opened.network, opened.example, Limits(), interface=Interface(generate=generates))
+    files = [OpenFile(part.network, simulation_of(module), path.with_name(part.name)) for part in export.parts(path)]
+    file = files[-1]
     another = f"{path} is not an export of {config.checkpoint}"
     if file.runtime.weights not in (None, weights_digest(file.network)):
         raise ExportError(f"{another}: it was made from other weights. Give the checkpoint that its report names.")
@@ -48,9 +54,10 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
     task = validation.task(experiment.max_samples(opened.job, config), opened.original)(module)
     agreement = Agreement(config.export.tolerance)
     with TemporaryDirectory() as folder:
-        serving = Serving(file, opened.network, module, Path(folder))
+        serving = serving_of(export, files, Path(folder))
         with serving.installed(module, agreement, COMPARED_SAMPLES):
             scores = score(task.evaluate, module)
+        serving.compare_whole(agreement)
     if serving.failure is not None:
         raise ExportError(f"{another}. {serving.failure}")
     if serving.used_other_files or not serving.samples:

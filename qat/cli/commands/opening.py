@@ -24,6 +24,7 @@ from qat.callbacks.validation import Original, Validation
 from qat.cli.build import data as data_module
 from qat.cli.build import experiment, trainer
 from qat.cli.build.cluster import limit_threads
+from qat.cli.build.mapping import mapping_from
 from qat.cli.config import effects, stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, QConfigs
@@ -34,7 +35,7 @@ from qat.engine.copies import switch_to_int8
 from qat.engine.prepare import prepare
 from qat.engine.simulation.simulation import simulation_of, simulations_in
 from qat.exporting.destination import Destination
-from qat.exporting.pipeline import Export, write_and_check
+from qat.exporting.pipeline import Export, Interface, write_and_check
 from qat.exporting.report import Report
 from qat.support.errors import DataError, printable
 from qat.support.examples import Example
@@ -76,7 +77,8 @@ class Opened:
         if validation is None:
             limits.require_no_metric("there is no validation data. Add it, or use export.max_error")
         task = validation.task(experiment.max_samples(self.job, self.config), self.original) if validation else None
-        return Export(self.built.module, self.network, self.example, limits, task)
+        interface = Interface(generate=bool(self.config.export.generate))
+        return Export(self.built.module, self.network, self.example, limits, task, interface=interface)
 
     def scratch_report(self) -> Report:
         """The report of an export that is not kept."""
@@ -86,7 +88,7 @@ class Opened:
                 return write_and_check(self.export(), path.name, destination)[0]
 
     def prepare(self, module: nn.Module, qconfig: QConfigs) -> nn.Module:
-        mapping, network = experiment.mapping_from(qconfig), module.get_submodule(self.network)
+        mapping, network = mapping_from(qconfig), module.get_submodule(self.network)
         return prepare(
             network, mapping, self.example, runtime=qconfig.runtime, target=qconfig.target, modules=self.parts
         )

@@ -6,9 +6,7 @@ import math
 import os
 import signal
 import sys
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,14 @@ from typing import Any
 import torch.distributed as dist
 
 from qat.cli.build import trainer
-from qat.cli.build.cluster import Cluster, detect_cluster
+from qat.cli.build.cluster import Cluster, detect_cluster, local_ranks
 from qat.cli.config import stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, validated
 from qat.cli.process import reporting_errors, silence_libraries
 from qat.cli.run import ranks, run_folder
 from qat.cli.run.fit import fit
+from qat.exporting.destination import read_report
 from qat.support.errors import ConfigError, QatError, first_line
 from qat.tasks.defaults import completed
 
@@ -30,11 +29,12 @@ from qat.tasks.defaults import completed
 _MEETING_TIMEOUT = timedelta(minutes=10)
 
 
-def train(job: Job, config: Config) -> None:
+def train(job: Job, config: Config) -> Any:
+    """Returns the export's report, or else the last epoch's metrics if this process has trained."""
     trainer.check_settings(config.trainer)
     cluster = detect_cluster()
     job.values["trainer"] = trainer.as_launched(job, config.trainer, cluster)
-    with _leaving_errors_to_rank_zero(cluster), ExitStack() as held:
+    with ranks.leaving_errors_to_rank_zero(cluster), ExitStack() as held:
 
         def claim() -> Path:
             return held.enter_context(run_folder.claimed(config))
@@ -45,31 +45,21 @@ def train(job: Job, config: Config) -> None:
             store = _meet(cluster)  # Kept until the end: under SLURM, rank 0 serves it.
             folder = run_folder.agree(store, cluster.rank, claim)
         job = _settled(job, config, folder)
-        if cluster is not None or (count := trainer.local_ranks(job.values["trainer"])) == 1:
+        if cluster is not None or (count := local_ranks(job.values["trainer"])) == 1:
             return fit(job, validated(job.values), folder, cluster)
         status = ranks.launch(count, functools.partial(_as_launched_rank, job, folder))
         if status == 128 + signal.SIGTERM:
             sys.exit(status)
         if status:
             raise QatError(f"A rank stopped with exit status {status}. The run is in {folder}.")
+        return read_report(folder / "export" / "report") if config.export.enabled else None
 
 
 def _as_launched_rank(job: Job, folder: Path) -> None:
     cluster = detect_cluster()
     silence_libraries()
-    with reporting_errors(), _leaving_errors_to_rank_zero(cluster):
+    with reporting_errors(), ranks.leaving_errors_to_rank_zero(cluster):
         fit(job, validated(job.values), folder, cluster)
-
-
-@contextmanager
-def _leaving_errors_to_rank_zero(cluster: Cluster | None) -> Iterator[None]:
-    """Delays an error on the other ranks, so that only rank 0, which most likely has it too, prints it."""
-    try:
-        yield
-    except QatError:
-        if cluster is not None and cluster.rank > 0:
-            time.sleep(ranks.GRACE_SECONDS + 2)
-        raise
 
 
 def _meet(cluster: Cluster) -> Any:

@@ -4,6 +4,10 @@ from importlib import resources
 
 #: By name: what it does, and an example.
 COMMANDS = {
+    "quantize": (
+        "take a pretrained model to a checked int8 file, with unlabelled samples",
+        "qat quantize model=timm model.name=resnet18 samples=photos/ output=out/model.onnx",
+    ),
     "train": ("train with QAT, then export and check the int8 model", "qat train recipe=digits trainer.devices=2"),
     "convert": (
         "export and check the int8 model of a checkpoint",

@@ -77,7 +77,7 @@ def _resolved(config: DictConfig) -> Any:
         raise ConfigError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from None
 
 
-def _run_job(run: Callable[[Job], None], template: Job, choices: list[str], is_sweep: bool, config: DictConfig) -> None:
+def _run_job(run: Callable[[Job], Any], template: Job, choices: list[str], is_sweep: bool, config: DictConfig) -> Any:
     data_missing = None
     if template.from_stored and template.command in ("convert", "plan") and config.get("data"):
         try:
@@ -91,7 +91,7 @@ def _run_job(run: Callable[[Job], None], template: Job, choices: list[str], is_s
         values["run_dir"] = HydraConfig.get().runtime.output_dir
     values.setdefault("choices", choices)
     references = references_in(config)
-    run(dataclasses.replace(template, values=values, references=references, data_missing=data_missing))
+    return run(dataclasses.replace(template, values=values, references=references, data_missing=data_missing))
 
 
 def _folders(config_dirs: list[str]) -> list[Path]:
@@ -102,7 +102,7 @@ def _folders(config_dirs: list[str]) -> list[Path]:
     return folders
 
 
-def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job], None]) -> None:
+def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job], Any]) -> None:
     command, arguments, _, is_sweep, show = request
     own_groups = (entry.name for folder in folders for entry in folder.iterdir() if any(entry.glob("*.yaml")))
     groups = {*builtin_choices(), *own_groups}
@@ -141,7 +141,7 @@ def _compose_and_run(request: Request, folders: list[Path], run: Callable[[Job],
         task(config)
 
 
-def run_with_hydra(request: Request, run: Callable[[Job], None]) -> None:
+def run_with_hydra(request: Request, run: Callable[[Job], Any]) -> None:
     """Calls `run` once, or once for each job of a sweep."""
     folders = _folders(request.config_dirs)
     broken_recipes = recipes.register(folders)

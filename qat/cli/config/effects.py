@@ -13,6 +13,11 @@ _ON_A_CHECKPOINT = ("recipe", "model", "data", "task", "qconfig", "seed", "run_d
 _CHECKING = (*_ON_A_CHECKPOINT, "export", "schedule.calibration_steps")
 #: The keys and sections that each command reads.
 TAKEN = {
+    "quantize": (
+        *("model", "init_from", "qconfig", "export", "output", "samples", "steps", "learning_rate", "batch_size"),
+        *("calibration_samples", "preprocess", "text_column", "max_length", "encoding"),
+        *("trainer.devices", "trainer.accelerator"),
+    ),
     "train": (
         *("recipe", "model", "data", "task", "optimizer", "trainer", "qconfig", "schedule", "logger", "export"),
         *("distill", "seed", "init_from", "checkpoint_every_n_steps", "compile", "run_dir", "resume"),
@@ -39,6 +44,10 @@ def require_effect(job: Job, config: Config) -> None:
         _require_effect_in_training(job, config)
     else:
         _require_effect_without_training(job, config)
+    if job.command == "quantize":
+        job.refuse(("export.max_samples", "export.mode"), "the held-out samples score the file. Leave it out.")
+        job.refuse(("qconfig.only",), "it is for a LightningModule. Use qconfig.modules.NAME=float.")
+        require_rules_take_effect(config.qconfig)
 
 
 def _require_effect_in_training(job: Job, config: Config) -> None:
@@ -74,7 +83,11 @@ def _require_effect_without_training(job: Job, config: Config) -> None:
         job.refuse(("export.enabled",), f"qat {job.command} always exports. Leave it out.")
     if job.given.get("export") == "export=none":
         job.refuse(("export",), f"qat {job.command} always exports. Leave it out.")
-    if job.command == "convert" and config.output and not config.output.lower().endswith(f".{config.file_format}"):
+    if (
+        job.command in ("convert", "quantize")
+        and config.output
+        and not config.output.lower().endswith(f".{config.file_format}")
+    ):
         job.refuse(("export.format",), "the suffix of output= picks the format. Leave it out.")
     if config.file is not None:
         reason = "file= is scored as it is, with no limits. Leave it out."

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -19,11 +19,11 @@ from qat.config.qconfig import PARTS
 from qat.support.errors import ConfigError
 
 #: Keys whose values are paths. We expand `~` in them, because the shell may leave it after `KEY=`.
-_PATHS = ("run_dir", "checkpoint", "output", "file", "init_from")
+_PATHS = ("run_dir", "checkpoint", "output", "file", "init_from", "samples")
 #: Their values are text, even where Hydra would see a number, a list or a sweep.
 _TEXTS = (
     *_PATHS,
-    *("data.root", "data.train", "data.val", "data.tokenizer", "data.label_pattern", "data.val_pattern"),
+    *("data.root", "data.train", "data.val", "data.tokenizer", "data.label_pattern", "data.val_pattern", "data.images"),
     *("model.name", "logger.name", "logger.project", "export.monitor"),
 )
 _MODULE_RULES = "qconfig.modules."
@@ -120,3 +120,12 @@ def parse(typed: str, groups: Collection[str], sweeps: bool) -> Override:
         hydra_key, values = "++qconfig.modules", [_module_rule(key.removeprefix(_MODULE_RULES), v) for v in values]
     read = None if parsed.is_sweep_override() else parsed.value()
     return Override(typed, key, read, f"{hydra_key}={','.join(values)}", parsed.is_sweep_override())
+
+
+def as_typed(for_hydra: str) -> str:
+    """An override of one job of a sweep, as the user would type it."""
+    key, _, value = for_hydra.lstrip("+").partition("=")
+    if f"{key}." == _MODULE_RULES:
+        *path, value = unquote(value).replace(NAME_GUARD, "", 1).replace("{", "").rstrip("}").split(":")
+        key = ".".join((key, *path))
+    return f"{key}={value.strip("'")}"

@@ -12,7 +12,7 @@ from qat.support.errors import ConfigError
 CIRCUMSTANCES = (
     *("choices", "logger", "export", "checkpoint_every_n_steps", "compile"),
     *("trainer.devices", "trainer.num_nodes", "trainer.accelerator", "trainer.strategy", "trainer.enable_progress_bar"),
-    *("data.root", "data.train", "data.val", "data.tokenizer", "data.num_workers", "data.download"),
+    *("data.root", "data.train", "data.val", "data.tokenizer", "data.num_workers", "data.download", "data.images"),
 )
 #: They can be set in an optimizer whose state has been loaded.
 _OPTIMIZER_SETTINGS = ("lr", "weight_decay", "momentum", "betas", "eps")

@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal, get_args
 from urllib.parse import unquote
 
 import pydantic
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from qat.config.limits import Limits
 from qat.config.qconfig import ActivationObserver, Activations, Calibration, QConfig, WeightObserver, Weights
@@ -136,6 +145,8 @@ class Export(Section):
     enabled: bool = True
     #: Left out, it follows `qconfig.runtime`.
     format: Literal["onnx", "pt2", "tflite", "pte"] | None = None
+    #: Whether to export with a KV cache. Left out, only `qat quantize` does, for a model that generates.
+    generate: bool | None = None
     runtimes: Names | None = None
     step_tolerance: NonNegativeFloat = Limits.step_tolerance
     tolerance: NonNegativeFloat | None = None
@@ -176,6 +187,17 @@ class Config(Section):
     budget: NonNegativeFloat | None = None
     file: str | None = None
     trust_checkpoint: bool = False
+
+    #: For `qat quantize`. They are the arguments of `qat.quantize`, with `preprocess` as a function's dotted name.
+    samples: str | None = None
+    steps: NonNegativeInt = 0
+    learning_rate: PositiveFloat | None = None
+    batch_size: PositiveInt | None = None
+    calibration_samples: PositiveInt | None = None
+    preprocess: str | None = None
+    text_column: NonNegativeInt | str | None = None
+    max_length: PositiveInt | None = None
+    encoding: str | None = None
     #: These two are written by the command: the version of a stored config, and the config groups that were chosen.
     format_version: int | None = None
     choices: list[str] = []

@@ -30,6 +30,8 @@ _OPENED = (*_BUILT, "qconfig", "export", "seed", "choices")
 _PER_COMMAND = ("run_dir", "resume", "checkpoint", "output", "file", "trust_checkpoint", "format_version")
 _OWN_CODE = re.compile(
     r"qat\.tasks\.(models\.(SmallResNet|RecurrentClassifier|torchvision_model|timm_model|huggingface_classifier)"
+    r"|detection\.(Detection|torchvision_detector)|coco\.Coco"
+    r"|language_model\.(LanguageModeling|huggingface_language_model)|plain_text\.PlainText"
     r"|small_images\.(Digits|FashionMNIST)|image_folder\.ImageFolder|text\.TextFiles|audio\.AudioFolder"
     r"|classification\.Classification)"
     r"|torch\.optim\.[A-Z]\w+"
@@ -148,6 +150,8 @@ def _path(overrides: list[Override], key: str) -> Path | None:
 
 def starting_point(command: str, overrides: list[Override], sweeps: bool) -> dict[str, Any] | None:
     """The stored config that this command carries on from, or None if it composes a new one."""
+    if command == "quantize":
+        return None
     if command != "train":
         if sweeps and any(o.key in ("checkpoint", "run_dir") and o.is_sweep for o in overrides):
             raise ConfigError(f"qat {command} cannot sweep over checkpoints. Run it once for each.")

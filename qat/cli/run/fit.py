@@ -19,6 +19,7 @@ from qat.cli.build import data as data_module
 from qat.cli.build import experiment, trainer
 from qat.cli.build.cluster import Cluster, limit_threads
 from qat.cli.build.experiment import Experiment
+from qat.cli.build.mapping import mapping_from
 from qat.cli.config import resuming, stored
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config
@@ -28,10 +29,10 @@ from qat.config.schedule import Event
 from qat.engine import checkpoints
 from qat.exporting.pipeline import FailedCheck
 from qat.support.errors import ConfigError, first_line
-from qat.tasks.classification import Classification
+from qat.tasks.task import RecipeTask
 
 
-def fit(job: Job, config: Config, folder: Path, cluster: Cluster | None) -> None:
+def fit(job: Job, config: Config, folder: Path, cluster: Cluster | None) -> Any:
     limit_threads(cluster)
     resumed = run_folder.checkpoint_to_resume(folder) if config.resume else None
     checkpoint = checkpoints.read_checkpoint(resumed) if resumed else {}
@@ -58,11 +59,15 @@ def fit(job: Job, config: Config, folder: Path, cluster: Cluster | None) -> None
         _run(lightning, built, data, resumed, folder)
 
     export = next((callback for callback in callbacks if isinstance(callback, Int8Export)), None)
-    if lightning.is_global_zero and export is not None and export.report is not None:
+    if not lightning.is_global_zero:
+        return None
+    if export is not None and export.report is not None:
         display.show_report(export.report, export.path)
-    elif lightning.is_global_zero:
-        display.show_metrics({"last epoch": {name: float(value) for name, value in lightning.callback_metrics.items()}})
-        print(f"Checkpoints: {last.path.parent}")
+        return export.report
+    metrics = {name: float(value) for name, value in lightning.callback_metrics.items()}
+    display.show_metrics({"last epoch": metrics})
+    print(f"Checkpoints: {last.path.parent}")
+    return {"metrics": {"last epoch": metrics}}
 
 
 def _changes(job: Job, config: Config, checkpoint: dict[str, Any], path: Path, cluster: Cluster | None) -> list[str]:
@@ -104,20 +109,22 @@ def _callbacks(
             record.keep_shapes_of(example)
 
     callbacks: list[Callback] = [data_module.OnceDataIsSetUp(read_data), Resumable(config.seed)]
-    if changed and type(built.module) is Classification:
+    if changed and isinstance(built.module, RecipeTask) and type(built.module).__module__.startswith("qat."):
         callbacks.append(resuming.NewOptimizerSettings(config.optimizer, changed))
     elif changed:
         resuming.require_own_optimizer_unchanged(changed)
     callbacks += [record] if quantization is None else [quantization, record]
     if quantization is not None and config.export.enabled:
         limits = {**experiment.export_limits(job, config, built), "max_samples": experiment.max_samples(job, config)}
-        callbacks.append(Int8Export(folder / "export", config.export.format, **limits))
+        callbacks.append(
+            Int8Export(folder / "export", config.export.format, generate=bool(config.export.generate), **limits)
+        )
     return [*callbacks, BestCheckpoint(folder / "checkpoints", *experiment.monitored(config, built))]
 
 
 def _quantization(config: Config, modules: list[str]) -> QuantizationAwareTraining:
     return QuantizationAwareTraining(
-        experiment.mapping_from(config.qconfig),
+        mapping_from(config.qconfig),
         **config.schedule.model_dump(exclude={"events", "float_share"}),
         events=[Event(**event.model_dump()) for event in config.schedule.events],
         distill=config.distill,

@@ -10,12 +10,16 @@ import pickle
 import signal
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.multiprocessing
 
+from qat.cli.build.cluster import Cluster
 from qat.cli.process import LAUNCHED, heavy_imports
+from qat.support.errors import QatError
 
 #: After one rank fails, the others get this long to stop by themselves.
 GRACE_SECONDS = 3.0
@@ -62,3 +66,14 @@ def launch(count: int, work: Callable[[], None]) -> int:
         for process in ranks.processes:
             process.kill()
     return 0
+
+
+@contextmanager
+def leaving_errors_to_rank_zero(cluster: Cluster | None) -> Iterator[None]:
+    """Delays an error on the other ranks, so that only rank 0, which most likely has it too, prints it."""
+    try:
+        yield
+    except QatError:
+        if cluster is not None and cluster.rank > 0:
+            time.sleep(GRACE_SECONDS + 2)
+        raise

@@ -138,6 +138,11 @@ class Arguments:
                 slots.append((holder, key))
         return [(h, k) for h, k in slots if isinstance(h[k], Tensor) and h[k].is_floating_point()]
 
+    def use_running_statistics(self) -> None:
+        """Makes a batch norm that has some use them. Any other op stays as it is."""
+        if self.op.role == "batch_norm" and self.get("running_mean") is not None:
+            self.set("training", False)
+
     def operands(self) -> list[Tensor]:
         return [holder[key] for holder, key in self.slots()]
 

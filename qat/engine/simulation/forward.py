@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qat.engine.intercept.mode import ON_A_PARAMETER, Walker
+from qat.engine.intercept.mode import ON_A_PARAMETER, Frame, Walker
 from qat.engine.intercept.places import here, in_kv_cache
 from qat.engine.intercept.scope import Scope
 from qat.engine.intercept.site_lookup import module_label
@@ -65,13 +65,21 @@ class ForwardPass(Walker):
         return again
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
-        if self.frame is None:
-            call = self.index.entries.get(scope.key)
-        else:
+        call = self.index.entries.get(scope.key)
+        is_idle = call is not None and ~call not in self.index.before_quantized
+        if self.frame is not None and not (is_idle and self._is_untraced(self.frame, module_label(scope.key))):
             call = self.frame.advance(self.index.flow, module_label(scope.key))
             if call is None and isinstance(scope.module, nn.RNNCellBase):
                 call = self.index.entries.get(scope.key)  # The example may have run its loop only once.
         return call, self.index.wholes.get(scope.key)
+
+    def _is_untraced(self, frame: Frame, label: str) -> bool:
+        """Whether this comes from the train mode of a module that was traced in eval mode.
+
+        Looking ahead for it would take work on the targets for the post-processing, and skip the layers in between.
+        """
+        is_traced = not (frame.training and frame.scope.name in self.index.traced_in_eval)
+        return not is_traced and (frame.state, False, label) not in self.index.flow.edges
 
     def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = scope.module
@@ -86,12 +94,10 @@ class ForwardPass(Walker):
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
         frame = self.frame
         assert frame is not None
-        flow, op = self.index.flow, arguments.op
-        if frame.training and frame.scope.name in self.index.traced_in_eval and op.role in _WEIGHTLESS:
-            # Looking ahead would take an op on the targets for one of the post-processing, behind the layers.
-            id = frame.advance(flow, label) if (frame.state, False, label) in flow.edges else None
-        elif (id := frame.advance(flow, label)) is None:
-            self._require_harmless(frame.scope.name, op, label)
+        if arguments.op.role in _WEIGHTLESS and self._is_untraced(frame, label):
+            id = None
+        elif (id := frame.advance(self.index.flow, label)) is None:
+            self._require_harmless(frame.scope.name, arguments.op, label)
         site = None if id is None else self.index.active.get(id)
         if site is None:
             return self._compute(None, function, arguments)
@@ -215,8 +221,8 @@ class ForwardPass(Walker):
         if site is not None and site.id in self.folded:
             return self._skipped(site, arguments.get("input"))
         module = self.frame.scope.module
-        if self.phases[self.frame.scope.name].freeze_bn and arguments.get("running_mean") is not None:
-            arguments.set("training", False)
+        if self.phases[self.frame.scope.name].freeze_bn:
+            arguments.use_running_statistics()
         wants_sync = self.state.syncs_batch_norm or isinstance(module, nn.SyncBatchNorm)
         if not (wants_sync and module.training and arguments.get("training") and many_ranks()):
             return arguments.call(function)

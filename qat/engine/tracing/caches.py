@@ -38,6 +38,7 @@ class SiteLog(Walker):
 
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
         self._log(label)
+        arguments.use_running_statistics()
         return self.passing(function, None, arguments.args, arguments.kwargs)
 
     def passing(self, function: Callable[..., Any], op: Op | None, args: Any, kwargs: Any) -> Any:

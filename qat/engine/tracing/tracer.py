@@ -161,8 +161,7 @@ class Tracer(Walker):
             weights = tuple((name, t.storage_offset()) for name, t in known if name) or None
         node = self._node(self._advance(label, weights), op.name, op)
         inspect_site(node, function, arguments, self.origins, self.frame.scope.module, self.in_eval)
-        if op.role == "batch_norm" and arguments.get("running_mean") is not None:
-            arguments.set("training", False)  # An example of one sample has no batch statistics.
+        arguments.use_running_statistics()  # An example of one sample has no batch statistics.
         call = (op.name, function, arguments.args, arguments.kwargs, self.origins)
         formula = formula_of(*call)
         node.affine.add(affine_of(*call))

@@ -95,4 +95,4 @@ def assume_relations(axes: Axes, tensors: Sequence[Tensor]) -> None:
             expected = axis.formula(named) if axis.formula else named.setdefault(axis.name, size) if axis.name else size
         except KeyError as error:
             raise ConfigError(f"dynamic_shapes derives {axis.name!r} from {error}, which is no axis. Add it.") from None
-        assume(size == expected, lambda name=axis.name: f"the example's sizes do not fit the Dim {name!r}")
+        assume(size == expected, functools.partial("the example's sizes do not fit the Dim {!r}".format, axis.name))

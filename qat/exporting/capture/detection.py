@@ -1,4 +1,4 @@
-"""torchvision's detection helpers that branch or loop on the number of boxes, written so that they do neither.
+"""torchvision's detection helpers that branch or loop on the number of boxes or on sizes, written to do neither.
 
 While a model is captured, these take their places. Each computes what the original does, for any number of boxes.
 """
@@ -17,8 +17,8 @@ from qat.exporting.capture.free_len import namespaces_of
 
 def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Moves each class's boxes to a region of their own, so that one suppression does for all."""
-    extent = torch.cat((boxes.abs().flatten(), boxes.new_zeros(1))).amax(0)
-    apart = boxes + idxs.to(boxes.dtype)[:, None] * (2 * extent + 1)
+    extent = F.pad(boxes.abs().flatten(), (0, 1)).amax(0)
+    apart = torch.addcmul(boxes, idxs.to(boxes.dtype)[:, None], 2 * extent + 1)
     return torch.ops.torchvision.nms(apart, scores, iou_threshold)
 
 
@@ -27,8 +27,16 @@ def _decode(coder: Any, rel_codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
     return decoded.unflatten(1, (rel_codes.shape[1] // 4, 4))
 
 
+def _resize(image: Tensor, shortest: int, longest: int, target: Any = None, fixed_size: Any = None) -> Any:
+    """A file takes no targets, so they stay as they are."""
+    sides = image.shape[-2:]
+    scale = torch.sym_min(shortest / torch.sym_min(*sides), longest / torch.sym_max(*sides))
+    size = [torch.sym_int(side * scale) for side in sides] if fixed_size is None else fixed_size[::-1]
+    return F.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], target
+
+
 def _batch_images(transform: Any, images: list[Tensor], size_divisible: int = 32) -> Tensor:
-    sides = [images[0].shape[axis] for axis in (1, 2)]
+    sides: list[Any] = [images[0].shape[axis] for axis in (1, 2)]
     for image in images[1:]:
         sides = [torch.sym_max(side, other) for side, other in zip(sides, image.shape[1:], strict=True)]
     height, width = ((side + size_divisible - 1) // size_divisible * size_divisible for side in sides)
@@ -51,7 +59,8 @@ def _paste_masks(masks: Tensor, boxes: Tensor, img_shape: tuple[int, int], paddi
     )
     starts, ends = (centres - halves).long().float(), (centres + halves).long().float()
     rows, columns = (_stretching(starts[:, i], ends[:, i], size, img_shape[1 - i]) for i in (1, 0))
-    return torch.bmm(torch.bmm(rows, F.pad(masks[:, 0], (padding,) * 4)), columns.transpose(1, 2))[:, None]
+    product = torch.ops.aten.bmm  # Not `torch.bmm`, which the plan would have to know.
+    return product(product(rows, F.pad(masks[:, 0], (padding,) * 4)), columns.transpose(1, 2))[:, None]
 
 
 #: By the module or class that has the original, and its name there.
@@ -59,6 +68,7 @@ _STAND_INS = {
     ("torchvision.ops.boxes", None, "batched_nms"): _batched_nms,
     ("torchvision.models.detection._utils", "BoxCoder", "decode"): _decode,
     ("torchvision.models.detection.transform", "GeneralizedRCNNTransform", "batch_images"): _batch_images,
+    ("torchvision.models.detection.transform", None, "_resize_image_and_masks"): _resize,
     ("torchvision.models.detection.transform", None, "paste_masks_in_image"): _paste_masks,
 }
 

@@ -58,7 +58,7 @@ class ServingGeneration(Serving):
         found = (view.inputs_in(call) for call in (*self.shipped.simulation.samples.calls, self.example))
         given = next(filter(None, found))
         if self.encoder is None:
-            return dict(zip(given, prompts(*given.values(), _PROMPT_TOKENS), strict=True))
+            return dict(zip(given, prompts(given["input_ids"], given["attention_mask"], _PROMPT_TOKENS), strict=True))
         calls = (*real_samples.kept(self.encoder), view.call_like(self.example))
         return {name: x[:2] for name, x in next(filter(self.encoder.takes, calls)).kwargs.items()}
 
@@ -86,6 +86,7 @@ class ServingGeneration(Serving):
         with self.shipped.simulation.switched(fake_quant=False):
             plain = model(**inputs, use_cache=False)[0][:, -got.shape[1] :]  # type: ignore[operator]
         # A row's mean changes no probability, and in GPT-2 it would swamp the rest.
-        agreement.add(*(x - x.mean(-1, keepdim=True) for x in (got, simulated, plain)), "generation")
+        got, simulated, plain = (x - x.mean(-1, keepdim=True) for x in (got, simulated, plain))
+        agreement.add(got, simulated, plain, "generation")
         same = got.argmax(-1) == simulated.argmax(-1)
         return {"generation": {"tokens": same.numel(), "same_as_simulated": int(same.sum())}}

@@ -16,11 +16,12 @@ from qat.exporting.interface.signature import flat
 from qat.exporting.interface.view import View
 from qat.exporting.open_file import OpenFile
 from qat.support.examples import Example, batch_size
-from qat.support.pytree import tensors_in
+from qat.support.pytree import map_tensors, tensors_in
 
 _JUDGED_SAMPLES = 8
 #: With fewer values than this, an output's mean says little, and its error is relative to the values themselves.
 _ENOUGH_FOR_MEAN = 16
+_BY_CHANCE = 0.3
 
 
 def _is_constant(x: Tensor) -> bool:
@@ -76,14 +77,27 @@ def _error(got: list[Tensor], expected: list[Tensor], centred: bool) -> float:
     return float(((ours - theirs).norm() / (spread.norm() + 1e-3 * theirs.norm() + 1e-30)).nan_to_num(math.inf))
 
 
+def _is_by_chance(file: OpenFile, call: Example, found: Any) -> bool:
+    """Whether a detector finds other boxes once each pixel changes by a shade, as an untrained one does."""
+    generator = torch.Generator().manual_seed(0)
+
+    def shaded(x: Tensor) -> Tensor:
+        return x + (torch.rand(x.shape, generator=generator) - 0.5) / 64 if x.is_floating_point() and x.dim() > 2 else x
+
+    first, second = (
+        each["scores"] for each in detections.comparable(found, file.unquantized(map_tensors(shaded, call)))
+    )
+    return bool((first - second).norm() > _BY_CHANCE * first.norm())
+
+
 def distance_from_float(file: OpenFile, calls: list[Example], against_original: bool) -> dict[str, Any] | None:
     """The `error` of the `output` that is furthest from float, and the number of `samples`."""
     calls, simulation = [fewer(file, call, _JUDGED_SAMPLES) for call in calls], file.simulation
     simulated, judged = list(map(file.simulated, calls)), getattr(file.network, "judged_output", None)
     with simulation.original.swapped_into(simulation.root) if against_original else nullcontext():
         plain = list(map(file.unquantized, calls))
-    if any(map(detections.are_detections, plain)) and looks_untrained(file.network):
-        return None  # Its scores are all alike, so chance picks its boxes.
+        if detections.are_detections(plain[0]) and _is_by_chance(file, calls[0], plain[0]):
+            return None
     pairs: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for both in zip(simulated, plain, strict=True):
         got, expected = (flat(each, "output") for each in detections.comparable(*both))

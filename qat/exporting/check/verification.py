@@ -159,7 +159,8 @@ class Verification:
         if left := checked["ops"].get(UNDELEGATED):
             listed = ", ".join(f"{count} {op}" for op, count in left.items())
             notes.append(f"XNNPACK does not take these ops, so they run on {runtime}'s slower kernels: {listed}.")
-        if (0, 0) not in candidate.captured.free and not candidate.file.format.fixes_sizes:
+        has_batch = not (candidate.file.format.fixes_sizes or candidate.file.runtime.image_by_image)
+        if has_batch and (0, 0) not in candidate.captured.free:
             reasons = next(iter(candidate.fixed_axes().values()))
             notes += [f"The first input's first dimension is fixed: {reason}." for reason in list(reasons.values())[:1]]
         if self.task and not self.serving.samples:

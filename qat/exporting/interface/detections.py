@@ -21,7 +21,8 @@ def are_detections(result: Any) -> bool:
 def images_apart(call: Example) -> list[Example]:
     """A call for each image, if the call's tensors are one list of images. Otherwise there are none."""
     tensors = tensors_in(call)
-    for key, value in (*enumerate(call.args), *call.kwargs.items()):
+    arguments: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs}
+    for key, value in arguments.items():
         if isinstance(value, list | tuple) and len(value) == len(tensors) and all(isinstance(x, Tensor) for x in value):
             if isinstance(key, str):
                 return [call._replace(kwargs={**call.kwargs, key: [image]}) for image in value]

@@ -13,7 +13,7 @@ from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.markers import DOMAIN
 from qat.exporting.capture.operands import FrozenLayer
 from qat.exporting.interface.loaded_model import METADATA_KEY
-from qat.exporting.onnx import four_bits, guards, nms, patterns, taps
+from qat.exporting.onnx import four_bits, guards, patterns, taps
 from qat.exporting.onnx.builder import CONTRIB, Builder, markers
 from qat.exporting.onnx.equalization import DIVIDED_BY, absorb_factors
 from qat.exporting.onnx.recurrent import lower_recurrence
@@ -47,7 +47,6 @@ class FloatLowering:
         taps.take_markers(graph, self.captured.taps)
         passes.RemoveUnusedNodesPass()(self.model)
         patterns.pool_globally(graph)
-        nms.stop_early(graph)
         self.absorb(graph)
         for node in markers(graph, "Linear", "Embedding", "Weight", "Bias"):
             key = node.attributes["site"].as_int(), node.attributes["execution"].as_int()

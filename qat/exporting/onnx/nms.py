@@ -36,6 +36,6 @@ def stop_early(graph: ir.Graph) -> None:
         readers = gather.outputs[0].consumers()
         if not has_one_use(gather.outputs[0]) or readers[0].op_type != "Slice":
             continue
-        bounds = [each and ir.convenience.get_const_tensor(each) for each in readers[0].inputs[1:3]]
-        if all(each is not None and (each.numpy() >= 0).all() for each in bounds) and bounds[1] is not None:
+        bounds: list[Any] = [each and ir.convenience.get_const_tensor(each) for each in readers[0].inputs[1:3]]
+        if all(each is not None and (each.numpy() >= 0).all() for each in bounds):
             node.replace_input_with(2, Builder(node).indices([min(bounds[1].numpy().item(), _ALL)]))

@@ -1,34 +1,33 @@
-"""Fractions of sizes in float64, as Python has them.
+"""Computes the fractions that lead to a size in float64, as Python does.
 
 torch's exporter uses float32, in which `int(427 * (800 / 427))` and its like can be one more or less.
 """
 
-from collections.abc import Callable
-from typing import Any
+import re
 
 import numpy
 import onnx_ir as ir
-from onnxscript import opset21 as op
 
-_DOUBLE, _INT64 = ir.DataType.DOUBLE, ir.DataType.INT64
+from qat.exporting.onnx.builder import Builder
 
-
-def _as(dtype: ir.DataType, x: Any) -> Any:
-    if isinstance(x, int | float):
-        return op.Constant(value=ir.tensor(numpy.array(x, dtype.numpy())))
-    return x if x.dtype == dtype else op.Cast(x, to=dtype)
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Min", "Max", "Floor", "Ceil"}
+_TO_WHOLE = re.compile(r"target=(math\.(trunc|floor|ceil)|torch\.sym_int)\]")
 
 
-def _is_whole(x: Any) -> bool:
-    return isinstance(x, int) if isinstance(x, int | float) else x.dtype == _INT64
+def _in_float64(build: Builder, value: ir.Value | None) -> ir.Value:
+    assert value is not None
+    if (constant := ir.convenience.get_const_tensor(value)) is not None:
+        return build.constant(constant.numpy().astype(str), numpy.float64)  # By its digits, so that 0.7 is 0.7 again.
+    node = value.producer()
+    if node is not None and value.dtype == ir.DataType.FLOAT:
+        if node.op_type == "Cast":
+            return _in_float64(build, node.inputs[0])
+        if node.op_type in _ARITHMETIC:
+            return build(node.op_type, *(_in_float64(build, each) for each in node.inputs))
+    return build("Cast", value, to=ir.DataType.DOUBLE)
 
 
-def _of_two(name: str) -> Callable[..., Any]:
-    def lowering(a: Any, b: Any) -> Any:
-        dtype = _INT64 if _is_whole(a) and _is_whole(b) and name != "Div" else _DOUBLE
-        return getattr(op, name)(_as(dtype, a), _as(dtype, b))
-
-    return lowering
-
-
-IN_FLOAT64: dict[Any, Callable[..., Any]] = {}
+def compute_exactly(graph: ir.Graph) -> None:
+    for node in [node for node in graph if node.op_type == "Cast"]:
+        if _TO_WHOLE.search(node.metadata_props.get("pkg.torch.onnx.fx_node", "")):
+            node.replace_input_with(0, _in_float64(Builder(node), node.inputs[0]))

@@ -24,10 +24,7 @@ OPSET = 21
 LARGEST_FILE = 2**31 - 2**24
 DATA_SUFFIX = "_data"
 #: For an op that torch's exporter does not know: a function that builds it in float from onnxscript's ops.
-LOWERINGS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.scaled_dot_product_attention.default: attention,
-    **sizes.IN_FLOAT64,
-}
+LOWERINGS: dict[Any, Callable[..., Any]] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 
 
 def _name_dimensions(model: ir.Model, captured: Captured) -> None:
@@ -54,6 +51,8 @@ def make_writer(captured: Captured, simulation: Simulation) -> "OnnxWriter":
         )
     assert exported is not None and exported.exported_program is not None
     _name_dimensions(exported.model, captured)
+    sizes.compute_exactly(exported.model.graph)
+    nms.stop_early(exported.model.graph)
     places = {node.name: place_of_node(node) for node in exported.exported_program.graph.nodes}
     return OnnxWriter(exported.model, captured, simulation, places)
 

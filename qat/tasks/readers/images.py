@@ -6,7 +6,18 @@ import numpy
 from PIL import Image, ImageOps, ImageStat, TiffImagePlugin
 
 from qat.support.errors import DataError, first_line
+from qat.tasks.readers.folders import Formats
 
+IMAGE_FORMATS = Formats(
+    noun="images",
+    common=(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+    rare=(".jpe", ".mpo", ".apng", ".jp2", ".j2k", ".pbm", ".pnm", ".pfm", ".tga", ".pcx", ".dib", ".ico", ".qoi"),
+    unreadable=(
+        *(".heic", ".heif", ".hif", ".jxl", ".svg", ".psd", ".exr", ".hdr", ".dcm"),
+        *(".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"),
+    ),
+    convert_to="JPEG or PNG",
+)
 #: Visible pixels that are brighter than this on average, out of 255, would be lost on white.
 _LIGHT_INK = 192
 

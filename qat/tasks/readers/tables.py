@@ -132,20 +132,29 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
         yield line, ["" if record[_key(column)] is None else str(record[_key(column)]) for column in columns]
 
 
-def read_columns(path: Path, columns: Sequence[Column], encoding: str = "utf-8-sig") -> list[Row]:
+def read_text(path: Path, encoding: str = "utf-8-sig", setting: str | None = "data.encoding") -> str:
+    """`setting` is the name under which the user can give another encoding."""
+    try:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        remedy = "Save it as UTF-8" + (f", or set {setting}" if setting else "")
+        raise DataError(f"{path} is not {encoding} text ({error}). {remedy}.") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be opened ({error.strerror}).") from None
+
+
+def read_columns(
+    path: Path, columns: Sequence[Column], encoding: str = "utf-8-sig", setting: str = "data.encoding"
+) -> list[Row]:
     """The file's rows, cut down to `columns`, with each run of white space as one space.
 
     Args:
         path: A JSON Lines file if its name says so, or else a table with tabs, commas, semicolons or bars.
         columns: The columns to read, with the labels' first.
         encoding: The file's encoding.
+        setting: The name under which the user sets that, for messages.
     """
-    try:
-        text = path.read_text(encoding).removeprefix("\ufeff")
-    except (UnicodeError, LookupError) as error:
-        raise DataError(f"{path} is not {encoding} text ({error}). Save it as UTF-8, or set data.encoding.") from None
-    except OSError as error:
-        raise DataError(f"{path} cannot be opened ({error.strerror}).") from None
+    text = read_text(path, encoding, setting)
     read = _json_lines if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else _delimited
     try:
         rows = [(line, [" ".join(cell.split()) for cell in cells]) for line, cells in read(text, columns)]

@@ -1,0 +1,3 @@
+_target_: qat.tasks.detection.torchvision_detector
+name: ssdlite320_mobilenet_v3_large
+pretrained: true

@@ -1,0 +1,3 @@
+_target_: qat.tasks.language_model.huggingface_language_model
+name: distilbert/distilgpt2
+pretrained: true

@@ -1,0 +1,1 @@
+_target_: qat.tasks.language_model.LanguageModeling

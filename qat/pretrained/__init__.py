@@ -1,0 +1,1 @@
+"""`qat.quantize`: from a trained model and unlabelled samples to a checked file."""

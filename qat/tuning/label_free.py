@@ -1,0 +1,115 @@
+"""Quantization-aware training with no labels: the model learns to give what its float self gave."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from qat.config.qconfig import FEW_BITS
+from qat.engine.simulation.simulation import simulation_of
+from qat.support.distributed import Ranks, over_ranks
+from qat.support.errors import ConfigError
+from qat.support.examples import Example
+from qat.support.progress import stage
+from qat.support.pytree import named_tensors
+from qat.tuning.distillation import Teacher, distance
+
+#: Adam's step, as a share of a weight's root mean square. Fewer bits leave more to make up for.
+_RELATIVE_RATE, _RELATIVE_RATE_AT_FEW_BITS = 3e-4, 2e-3
+_WARM_UP, _CHECKS = 0.1, 5
+
+
+def real_tokens(x: Tensor, call: Example) -> Tensor:
+    """Leaves the padding out of a result of (batch, tokens, features)."""
+    mask = call.kwargs.get("decoder_attention_mask" if "decoder_input_ids" in call.kwargs else "attention_mask")
+    return x[mask.bool().to(x.device)] if isinstance(mask, Tensor) and x.dim() == 3 and mask.shape == x.shape[:2] else x
+
+
+def class_rows(logits: Tensor) -> Tensor:
+    """(predictions, classes). A segmenter has its classes on axis 1."""
+    return (logits.movedim(1, -1) if logits.dim() > 3 else logits).flatten(0, -2).float()
+
+
+def loss_between(output: Any, target: Any, call: Example) -> Tensor:
+    """The KL divergence for what the model calls its logits, and the relative squared error for all else."""
+    got, expected = ({path: real_tokens(x, call) for path, x in named_tensors(each)} for each in (output, target))
+    if not isinstance(target, Mapping) or ("logits",) not in got or got["logits",].shape[-1] == 1:
+        return distance(got, expected, needs_gradient=False)
+    ours, theirs = (class_rows(each.pop(("logits",))).log_softmax(-1) for each in (got, expected))
+    loss = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    # What comes with logits is either a prediction too, as a detector's boxes are, or only a step on the way.
+    others = [path for path, x in got.items() if x.is_floating_point() and "hidden_state" not in str(path[0])]
+    if not others:
+        return loss
+    return loss + distance([got[path] for path in others], [expected[path] for path in others], needs_gradient=False)
+
+
+def _optimizer(model: nn.Module, learning_rate: float | None) -> torch.optim.Optimizer:
+    simulation = simulation_of(model)
+    weights = [p for p in model.parameters() if p is not simulation.range_steps and p.is_floating_point()]
+    trained: list[Any] = [p for p in weights if p.requires_grad] or [p.requires_grad_() for p in weights]
+    few_bits = any(site.layer and site.layer.spec.bits <= FEW_BITS for site in simulation.plan.sites)
+    relative = _RELATIVE_RATE_AT_FEW_BITS if few_bits else _RELATIVE_RATE
+    rates = (learning_rate or relative * float(p.detach().square().mean().sqrt()) for p in trained)
+    return torch.optim.Adam([{"params": [p], "lr": lr} for p, lr in zip(trained, rates, strict=True)], fused=True)
+
+
+def _held_out_loss(model: nn.Module, teacher: Teacher, calls: Sequence[Example], ranks: Ranks) -> float:
+    total = torch.zeros(1, device=simulation_of(model).ranges.state.device)
+    with torch.no_grad():
+        for call in calls[ranks.rank :: ranks.count]:
+            total += loss_between(call.placed_like(model)(model), teacher.predict(call), call)
+    over_ranks([total])
+    return float(total) / len(calls)
+
+
+def distill(
+    model: nn.Module,
+    teacher: Teacher,
+    calls: Sequence[Example],
+    held_out: Sequence[Example],
+    steps: int,
+    learning_rate: float | None = None,
+) -> dict[str, Any]:
+    """Trains a calibrated model, and leaves it with the weights that were best on the held-out calls.
+
+    It stays in eval mode with its ranges frozen, so that it differs from the teacher only by quantization. All ranks
+    call this, and each takes other batches. Returns the losses and the step that was kept, which may be 0.
+    """
+    ranks, simulation = Ranks.all(), simulation_of(model)
+    simulation.switch("", observe=False, fake_quant=True, freeze_bn=True)
+    optimizer, warm_up = _optimizer(model.eval(), learning_rate), max(_WARM_UP * steps, 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / warm_up, (1 + math.cos(math.pi * step / steps)) / 2)
+    )
+    weights = [p for group in optimizer.param_groups for p in group["params"]]
+    losses, best = {0: _held_out_loss(model, teacher, held_out, ranks)}, 0
+    kept = [p.detach().to("cpu", copy=True) for p in weights]
+    generator, epochs = torch.Generator().manual_seed(0), math.ceil(steps * ranks.count / len(calls))
+    order = torch.cat([torch.randperm(len(calls), generator=generator) for _ in range(epochs)]).tolist()
+    with stage("Distilling", steps) as advance, torch.enable_grad():
+        for step, index in zip(range(1, steps + 1), order[ranks.rank :: ranks.count], strict=False):
+            call = calls[index]
+            loss = loss_between(call.placed_like(model)(model), teacher.predict(call), call)
+            if not loss.requires_grad:
+                raise ConfigError("No gradient leads from the model's outputs to its weights. Leave steps out.")
+            loss.backward()
+            if ranks.count > 1:
+                for weight in (weight for weight in weights if weight.grad is None):
+                    weight.grad = torch.zeros_like(weight)  # Another rank's batch may have reached it.
+                over_ranks(weight.grad for weight in weights)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            advance()
+            if step == steps or step % math.ceil(steps / _CHECKS) == 0:
+                losses[step] = _held_out_loss(model, teacher, held_out, ranks)
+                if losses[step] < losses[best]:
+                    best, kept = step, [p.detach().to("cpu", copy=True) for p in weights]
+    with torch.no_grad():
+        for weight, values in zip(weights, kept, strict=True):
+            weight.copy_(values)
+    return {"steps": steps, "kept_step": best, "loss_after_calibration": losses[0], "loss": losses[best]}
