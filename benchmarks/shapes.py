@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 CLASSES = ("square", "disc", "triangle")
 
 
-def _picture(chance: random.Random) -> tuple[Image.Image, list[tuple[int, list[int]]]]:
+def picture(chance: random.Random) -> tuple[Image.Image, list[tuple[int, list[int]]]]:
     width, height = chance.randint(128, 192), chance.randint(128, 192)
     noise = numpy.random.default_rng(chance.getrandbits(32)).integers(0, 90, (height, width, 3), numpy.uint8)
     image, found = Image.fromarray(noise), []
@@ -34,7 +34,7 @@ def write(folder: Path, name: str, count: int) -> Path:
     chance, images, annotations = random.Random(name), [], []
     (folder / name).mkdir(parents=True, exist_ok=True)
     for index in range(count):
-        image, found = _picture(chance)
+        image, found = picture(chance)
         image.save(folder / name / f"{index}.png")
         images.append({"id": index, "file_name": f"{name}/{index}.png", "width": image.width, "height": image.height})
         annotations += [{"image_id": index, "category_id": label, "bbox": box} for label, box in found]

@@ -28,7 +28,8 @@ def silence_libraries() -> None:
     for message in _NOISE:
         warnings.filterwarnings("ignore", message)
     warnings.filterwarnings("ignore", category=ReportNote)  # The closing table has them.
-    logging.getLogger("torch.utils.cpp_extension").disabled = True
+    for name in ("torch.utils.cpp_extension", "torch.utils._pytree"):
+        logging.getLogger(name).disabled = True
 
 
 @contextmanager

@@ -61,4 +61,5 @@ class HeldOut:
 
     def task(self, replica: nn.Module) -> Task:
         scores = {"float": self(None), "simulated": self(replica)}
-        return Task(replica, self, scores, directions=dict.fromkeys((SAME_TOP, COSINE), True))
+        # These scores compare all the outputs already, so one batch will do for the comparison with the simulation.
+        return Task(replica, self, scores, directions=dict.fromkeys((SAME_TOP, COSINE), True), compared_samples=1)

@@ -19,6 +19,7 @@ Kind = Literal["images", "texts", "sounds"]
 DEFAULT_MAX_LENGTH, DEFAULT_SAMPLE_RATE = 128, 16000
 #: A decoder is calibrated on up to this many tokens of the float model's own answer to each sample.
 _ANSWER_TOKENS = 24
+_BATCH_SIZE = 16
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Preprocessing:
     call_on: Callable[[list[Any]], Example]
     #: For the report.
     description: dict[str, Any]
-    batch_size: int = 8
+    batch_size: int = _BATCH_SIZE
     sample_rate: int = DEFAULT_SAMPLE_RATE
 
 
@@ -63,7 +64,7 @@ def _of_torchvision(model: nn.Module) -> Preprocessing:
         return Preprocessing("images", lambda images: Example((list(map(transform, images)),), {}), description, 1)
     # A segmenter's images keep their proportions.
     return Preprocessing(
-        "images", by_function(transform).call_on, description, 8 if hasattr(transform, "crop_size") else 1
+        "images", by_function(transform).call_on, description, _BATCH_SIZE if hasattr(transform, "crop_size") else 1
     )
 
 
@@ -103,7 +104,7 @@ def _of_processor(model: Any, kind: Kind) -> Preprocessing:
     def call_on(samples: list[Any]) -> Example:
         return as_example(processor(samples, return_tensors="pt", **settings))
 
-    return Preprocessing(kind, call_on, description, 8 if is_fixed else 1, rate)
+    return Preprocessing(kind, call_on, description, _BATCH_SIZE if is_fixed else 1, rate)
 
 
 def own_preprocessing(model: Any, max_length: int | None, fixed_sizes: bool) -> Preprocessing:

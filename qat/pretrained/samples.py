@@ -25,13 +25,13 @@ from qat.tasks.readers.tables import read_columns, read_text
 from qat.tuning.calibration.calibrate import examples_in
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
-_LONGEST_SOUND, _BATCH_SIZE = 30.0, 8
+_LONGEST_SOUND, _BATCH_SIZE = 30.0, 16
 #: By kind: how many samples calibrate. A recording is thousands of frames, and a sentence a few dozen tokens.
-_CALIBRATED = {"images": 96, "texts": 256, "sounds": 16, None: 256}
+_CALIBRATED = {"images": 64, "texts": 128, "sounds": 16, None: 256}
 #: Images that come one to a batch are large.
-_LARGE_IMAGES = 24
-#: A fifth of the samples is held out, up to a third of what calibrates by default.
-_HELD_OUT, _HELD_OUT_OF_CALIBRATED = 0.2, 1 / 3
+_LARGE_IMAGES = 16
+#: This share of the samples is held out, up to this share of what calibrates by default.
+_HELD_OUT, _HELD_OUT_OF_CALIBRATED = 0.2, 0.5
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,12 @@ def _split(items: Sequence[Any], make: Callable[[Any], Example], size: int, usua
         )
     items, size = random.Random(0).sample(items, len(items)), reading.batch_size or size
     held = max(round(min(_HELD_OUT * len(items), _HELD_OUT_OF_CALIBRATED * usual)), 1)
-    calibrated = items[held:][: reading.calibration_samples or usual]
+    calibrated = list(items[held:][: reading.calibration_samples or usual])
+    if isinstance(items[0], str):
+        calibrated.sort(key=len, reverse=True)  # Texts of like length need little padding, which would count as data.
     entries = {"samples": {"given": len(items), "calibrated_on": len(calibrated), "held_out": held}}
     training, calibration, held_out = (Calls(each, size, make) for each in (items[held:], calibrated, items[:held]))
-    return Samples(training, calibration, list(held_out), make(calibrated[:1]), entries)
+    return Samples(training, calibration, list(held_out), make(items[-1:]), entries)
 
 
 def _texts(path: Path, reading: Reading) -> list[str]:

@@ -18,8 +18,10 @@ from qat.support.pytree import named_tensors
 from qat.tuning.distillation import Teacher, distance
 
 #: Adam's step, as a share of a weight's root mean square. Fewer bits leave more to make up for.
-_RELATIVE_RATE, _RELATIVE_RATE_AT_FEW_BITS = 3e-4, 2e-3
+_RELATIVE_RATE, _RELATIVE_RATE_AT_FEW_BITS = 1e-4, 2e-3
 _WARM_UP, _CHECKS = 0.1, 5
+#: A check that finds the model worse than after calibration undoes those steps, and multiplies the rates by this.
+_BACKING_OFF = 0.25
 
 
 def real_tokens(x: Tensor, call: Example) -> Tensor:
@@ -66,6 +68,12 @@ def _held_out_loss(model: nn.Module, teacher: Teacher, calls: Sequence[Example],
     return float(total) / len(calls)
 
 
+@torch.no_grad()
+def _put_back(weights: list[Tensor], kept: list[Tensor]) -> None:
+    for weight, values in zip(weights, kept, strict=True):
+        weight.copy_(values)
+
+
 def distill(
     model: nn.Module,
     teacher: Teacher,
@@ -109,7 +117,11 @@ def distill(
                 losses[step] = _held_out_loss(model, teacher, held_out, ranks)
                 if losses[step] < losses[best]:
                     best, kept = step, [p.detach().to("cpu", copy=True) for p in weights]
-    with torch.no_grad():
-        for weight, values in zip(weights, kept, strict=True):
-            weight.copy_(values)
+                elif not losses[step] <= losses[0]:
+                    _put_back(weights, kept)
+                    optimizer.state.clear()
+                    schedule.base_lrs = [_BACKING_OFF * rate for rate in schedule.base_lrs]
+                    for group in optimizer.param_groups:
+                        group["lr"] *= _BACKING_OFF
+    _put_back(weights, kept)
     return {"steps": steps, "kept_step": best, "loss_after_calibration": losses[0], "loss": losses[best]}

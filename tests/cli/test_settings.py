@@ -102,6 +102,8 @@ CHANGES = dict(
         *("schedule.freeze_oscillations=true", "logger.wandb=offline", "logger.project=p", "logger.entity=e"),
         *("logger.name=n", "logger.tags=[t]", "export.enabled=false", "export.format=pt2", "export.runtimes=openvino"),
         *("export.tolerance=0.3", "export.metric_tolerance=0.3", "export.max_drop=0.3", "export.max_samples=50"),
+        *("samples=other.npz", "steps=3", "learning_rate=0.1", "batch_size=3", "calibration_samples=3"),
+        *("preprocess=torch.as_tensor", "text_column=0", "max_length=9", "encoding=utf-16", "export.generate=true"),
         *("export.monitor=val/loss", "export.mode=min", "export.step_tolerance=0.3", "export.max_error=0.3"),
     ]
 )
@@ -109,7 +111,8 @@ CHANGES = dict(
 STARTS = {
     "train": ["train", *QUICK, "run_dir=new"],
     "resume": ["train", "run_dir=a", "resume=true", "trainer.max_epochs=3"],
-    **{command: [command, "run_dir=a"] for command in COMMANDS if command != "train"},
+    **{command: [command, "run_dir=a"] for command in COMMANDS if command not in ("train", "quantize")},
+    "quantize": ["quantize", "model=small_resnet", "model.width=8", "samples=x.npz"],
     "convert a float run": ["convert", "run_dir=f", "schedule.calibration_steps=2"],
     "evaluate a file": ["evaluate", "run_dir=a", "file=a/export/model.onnx"],
 }
@@ -192,6 +195,10 @@ def stopped_before_the_work(monkeypatch):
     def in_description(module):
         raise Reached(described(module))
 
+    def in_quantization(*arguments):
+        raise Reached(described(arguments))
+
+    monkeypatch.setattr("qat.pretrained.quantize.Quantization.run", in_quantization)
     monkeypatch.setattr(fit, "_run", in_training)
     monkeypatch.setattr(convert, "export_explained", in_export)
     monkeypatch.setattr(opening, "write_and_check", in_export)
@@ -524,6 +531,17 @@ def test_a_truncated_image_in_a_worker_is_one_line():
     message = error_of("train", *IMAGES, *SHORT, "export=none", "data.num_workers=1")
     assert message.startswith("error: images/val/a/cut.png is not a readable image")
     assert "Traceback" not in message
+
+
+def test_a_sweep_ends_with_a_table_of_its_jobs_and_then_with_a_failed_ones_error(capsys):
+    os.environ["COLUMNS"] = "200"
+    swept = ["qconfig.modules.head.weight_bits=4,9", "trainer.max_epochs=1"]
+    assert "weight_bits=9" in error_of("train", "-m", *QUICK, *swept, "run_dir=s")
+    header, _, first, second = (line.split() for line in capsys.readouterr().out.strip().splitlines()[-4:])
+    accuracy = report_in("s/0/export")["metrics"]["int8"]["val/accuracy"]
+    assert header == ["val/accuracy", "val/loss", "size", "ms", "result"]
+    assert first[:3] == ["0:", "qconfig.modules.head.weight_bits=4", f"{accuracy:.4f}"]
+    assert second == ["1:", "qconfig.modules.head.weight_bits=9", "failed"]
 
 
 def test_a_resumed_sweep_does_not_give_one_job_anothers_run():

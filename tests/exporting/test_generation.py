@@ -72,7 +72,7 @@ def test_a_padded_batch_follows_the_simulation(build, exports):
 
 @pytest.mark.slow
 def test_a_bare_runtime_generates_by_optimums_conventions(exports):
-    model, path, _ = exports(llama)
+    model, path, report = exports(llama)
     session, prompts = onnxruntime.InferenceSession(path), padded_prompts(model)
     config = json.loads(path.with_name("config.json").read_text())
     text, mask = (x.numpy() for x in prompts.values())
@@ -85,6 +85,8 @@ def test_a_bare_runtime_generates_by_optimums_conventions(exports):
         past, new = dict(zip(past, present, strict=True)), logits[:, -1:].argmax(-1)
         text, mask = numpy.hstack((text, new)), numpy.hstack((mask, numpy.ones_like(new)))
     assert text.tolist() == model.generate(**prompts, max_new_tokens=5, eos_token_id=None).tolist()
+    assert {"SimplifiedLayerNormalization": 3}.items() <= report.ops["float"].items()
+    assert report.ops["float"].get("Expand", 0) < 2, "the cache is not copied for each head"
     assert session.get_inputs()[1].shape == ["batch_size", "past_sequence_length + sequence_length"]
 
 

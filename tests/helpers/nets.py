@@ -99,6 +99,12 @@ def uneven(activation=nn.ReLU):
     return model
 
 
+def wide():
+    """Its layers are too large for calibration's tuned rounding, which leaves training something to gain."""
+    layers = nn.Linear(48, 900), nn.ReLU(), nn.Linear(900, 64), nn.ReLU(), nn.Linear(64, 10)
+    return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Upsample(4, mode="bilinear"), nn.Flatten(), *layers)
+
+
 def images(count=8, seed=0):
     return torch.randn(count, 3, 8, 8, generator=torch.Generator().manual_seed(seed))
 

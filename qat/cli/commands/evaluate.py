@@ -15,7 +15,6 @@ from qat.engine.simulation.simulation import simulation_of
 from qat.exporting.agreement import Agreement
 from qat.exporting.check.real_samples import fewer
 from qat.exporting.check.task import score
-from qat.exporting.check.verification import COMPARED_SAMPLES
 from qat.exporting.formats import format_of, open_in
 from qat.exporting.interface.loaded_model import weights_digest
 from qat.exporting.open_file import OpenFile
@@ -55,7 +54,7 @@ def _scores_of_file(opened: Opened, path: Path) -> dict[str, dict[str, float]]:
     agreement = Agreement(config.export.tolerance)
     with TemporaryDirectory() as folder:
         serving = serving_of(export, files, Path(folder))
-        with serving.installed(module, agreement, COMPARED_SAMPLES):
+        with serving.installed(module, agreement, task.compared_samples):
             scores = score(task.evaluate, module)
         serving.compare_whole(agreement)
     if serving.failure is not None:

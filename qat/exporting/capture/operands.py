@@ -35,11 +35,13 @@ class FrozenLayer:
     divisors: Tensor | float = 1.0
     #: How a convolution is written as another layer. The operands are then that layer's.
     rewrite: Rewrite | None = None
+    #: The model's own weight, unless it is folded or rewritten. Tied weights then stay equal in the float file.
+    plain: Tensor | None = None
 
     @property
     def float_weight(self) -> Tensor:
         """For an input that has no factors."""
-        return without_factors(self.operands.weight, self.operands.factors)
+        return without_factors(self.operands.weight, self.operands.factors) if self.plain is None else self.plain
 
     def integers(self) -> tuple[Tensor, Tensor | None]:
         """(the weight's integers, each group's multiple of its row's scale if there are groups). Both are fp32."""
@@ -131,9 +133,9 @@ class Freezing(Wrapper):
         operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
-        frozen = FrozenLayer(site, site.layer, operands, may_fold, axis)
+        frozen = FrozenLayer(site, site.layer, operands, may_fold, axis, plain=None if may_fold else call.weight.detach())
         if (rewrite := rewrite_of(call, site.layer, self.written_as.get(site.id))) is not None:
-            frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite)
+            frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen
         self.executions[site.id] += 1
         return LayerOutput(simulate(site.layer, call, operands), may_fold)

@@ -28,6 +28,8 @@ class Task:
     #: By metric: whether higher is better, where something other than its name says so.
     directions: dict[str, bool] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    #: The simulation runs beside the runtime for this many samples of the evaluation, over all ranks.
+    compared_samples: int = 256
 
 
 def score(evaluate: Evaluate, model: nn.Module) -> dict[str, float]:

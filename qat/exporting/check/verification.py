@@ -28,8 +28,6 @@ from qat.support.examples import Example, batch_size
 from qat.support.progress import stage
 from qat.support.pytree import map_tensors
 
-#: The simulation runs beside the runtime for this many samples of the evaluation, over all ranks.
-COMPARED_SAMPLES = 256
 #: Taps keep every activation, so few samples go through them.
 _TAPPED_SAMPLES = 4
 #: With fewer output values than this, a comparison end to end is mostly chance.
@@ -104,7 +102,7 @@ class Verification:
         if self.task is None:
             return {}, 0
         serving = self.serving
-        with serving.installed(self.task.model, agreement, max(COMPARED_SAMPLES // self.ranks.count, 1)):
+        with serving.installed(self.task.model, agreement, max(self.task.compared_samples // self.ranks.count, 1)):
             scores = score(self.task.evaluate, self.task.model)
         outcomes = self.ranks.gather((max(serving.samples.values(), default=0), serving.failure))
         for _, failure in outcomes:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from typing import Any
+
 import numpy
 import onnx_ir as ir
 import torch
@@ -47,6 +49,7 @@ class FloatLowering:
         taps.take_markers(graph, self.captured.taps)
         passes.RemoveUnusedNodesPass()(self.model)
         patterns.pool_globally(graph)
+        patterns.divide_by_roots(graph)
         self.absorb(graph)
         for node in markers(graph, "Linear", "Embedding", "Weight", "Bias"):
             key = node.attributes["site"].as_int(), node.attributes["execution"].as_int()
@@ -118,6 +121,7 @@ class Int8Lowering(FloatLowering):
     def __init__(self, marked: ir.Model, captured: Captured, simulation: Simulation) -> None:
         super().__init__(marked, captured)
         self.simulation, self.plan, self.grids = simulation, simulation.plan, simulation.ranges.grids()[0]
+        self.shapes: dict[Any, ir.Value] = {}
         self.packed = four_bits.packed_weights(self.plan)
 
     def absorb(self, graph: ir.Graph) -> None:
@@ -202,7 +206,15 @@ class Int8Lowering(FloatLowering):
         outputs, features = frozen.operands.weight.shape
         rows = build.activation(build("Reshape", x, build.indices([-1, features])), frozen.site.inputs[0].quantizer)
         product = self._gemm(build, frozen, rows, self.weight(build, frozen))
-        return build("Reshape", product, build("Concat", build("Shape", x, end=-1), build.indices([outputs]), axis=0))
+        return build("Reshape", product, self._shape_like(build, x, outputs))
+
+    def _shape_like(self, build: Builder, x: ir.Value, last: int) -> ir.Value:
+        """Layers share it where their sizes have the same names. At one token, such nodes take as long as the products."""
+        leading = None if x.shape is None or x.shape.has_unknown_dim() else tuple(map(str, x.shape[:-1]))
+        if leading is None or (key := (id(build.graph), leading, last)) not in self.shapes:
+            shape = build("Concat", build("Shape", x, end=-1), build.indices([last]), axis=0)
+            return shape if leading is None else self.shapes.setdefault(key, shape)
+        return self.shapes[key]
 
     def integer_product(self, build: Builder, frozen: FrozenLayer, x: ir.Value) -> ir.Value:
         """`x @ weight.T` as MatMulInteger, or in float if the input has more than 8 bits.

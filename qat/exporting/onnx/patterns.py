@@ -64,6 +64,16 @@ def pool_globally(graph: ir.Graph) -> None:
             build.replace_anchor(pooled if node.attributes.get_int("keepdims", 1) else build("Flatten", pooled))
 
 
+def divide_by_roots(graph: ir.Graph) -> None:
+    """ONNX Runtime fuses the seven nodes of an RMS norm only if it divides, and torch's `rsqrt` multiplies."""
+    for node in [node for node in graph if node.op_type == "Mul"]:
+        inverse = node.inputs[1] and node.inputs[1].producer()
+        root = inverse and inverse.op_type == "Reciprocal" and _source(inverse)
+        if inverse and root and root.op_type == "Sqrt" and has_one_use(node.inputs[1]):
+            node.op_type = "Div"
+            node.replace_input_with(1, inverse.inputs[0])
+
+
 def spread_grids(graph: ir.Graph) -> None:
     """Repeats a quantizer's marker between the ops that only move its values, so that those run in int8.
 

@@ -87,4 +87,4 @@ class OnnxWriter:
         ir.save(model, path, format="protobuf", external_data=data.name if size > LARGEST_FILE else None)
 
     def write_float(self, path: Path) -> None:
-        ir.save(FloatLowering(self.marked, self.captured).lower(), path, external_data="float.data")
+        ir.save(FloatLowering(self.marked, self.captured).lower(), path, external_data=path.name + DATA_SUFFIX)
