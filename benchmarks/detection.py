@@ -52,7 +52,7 @@ def on_shapes(name: str, folder: Path, steps: int) -> None:
     files = (shapes.write(folder, split, count) for split, count in (("train", steps * _BATCH), ("val", 100)))
     data = Coco(*map(str, files), batch_size=_BATCH)
     data.setup("fit")
-    module = Detection(model, functools.partial(torch.optim.AdamW, lr=2e-5))
+    module = Detection(model, functools.partial(torch.optim.AdamW, lr=2e-6))
     training = qat.QuantizationAwareTraining(example_inputs=data.example(), calibration_steps=4, freeze_bn_at=0)
     export = qat.Int8Export(folder / name, runtimes="onnxruntime")
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
@@ -87,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS), help="or `detr`")
     parser.add_argument("--files", type=Path, default=Path(gettempdir(), "qat_detection"), help="they are reused")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--photos", type=Path, help="for DETR: it calibrates on every other one, and runs on the rest")
     options = parser.parse_args()
     options.files.mkdir(parents=True, exist_ok=True)

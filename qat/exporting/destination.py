@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from qat.exporting.formats import FORMATS
+from qat.exporting.formats import DATA_SUFFIX, FORMATS
 from qat.support.errors import ExportError
 from qat.support.files import exclusively, flush
 
@@ -102,8 +102,12 @@ class Destination:
             for stem in _stems(self.path):
                 if _subject(stem) == self.path:
                     remove_report(stem)
+            data = self.path.with_name(self.path.name + DATA_SUFFIX)
+            is_orphaned = data.exists() and self.path.exists() and data.name.encode() in self.path.read_bytes()
             if beside:
                 self.path.unlink(missing_ok=True)  # After a crash, the old file must not run with the new ones.
+            if is_orphaned:
+                data.unlink()
             for file in (*beside, self.scratch):
                 file.replace(self.path.with_name(file.name))
 

@@ -15,6 +15,8 @@ from qat.engine.planning.plan import Plan
 from qat.exporting.interface.loaded_model import LoadedModel, Tapped
 from qat.support.errors import ConfigError, ExportError, require_one_of
 
+#: After a file's name: the file beside it that holds its weights, if they are too large for it.
+DATA_SUFFIX = "_data"
 NO_KERNELS = "Plain torch computes a .pt2 file in float. The inductor runtime, with torchao, has int8 kernels."
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -129,10 +130,10 @@ def rehearse(job: Export, path: Path) -> None:
 def _require_replaceable(path: Path, name: str) -> None:
     """The user has named `path`, but not the files beside it."""
     if name != path.name and (other := path.with_name(name)).exists():
-        try:
-            open_in(format_of(other).reference, other)
-        except ExportError:
-            raise ExportError(f"{other} is no export of ours, and would be overwritten. Move it away.") from None
+        with suppress(ExportError):
+            if "present.0.encoder.key" in open_in(format_of(other).reference, other).signature.outputs:
+                return
+        raise ExportError(f"{other} is no encoder of an earlier export, and would be overwritten. Move it away.")
 
 
 def write_and_check(job: Export, name: str, destination: Destination | None) -> tuple[Report, Example]:
@@ -209,7 +210,7 @@ def _write_configs(decoder: OpenFile, destination: Destination | None, report: R
 
     assert destination is not None and decoder.runtime.generation is not None
     with writing(destination.path):
-        kept = write_beside(decoder.runtime.generation, destination.scratch.parent, destination.path.parent)
+        kept = write_beside(decoder.runtime.generation, destination.scratch.parent, destination.path)
     report["files"] = sorted(each.name for each in destination.scratch.parent.iterdir())
     return [f"The folder has a {name} of its own, which was kept. qat.load does not read it." for name in kept]
 
@@ -217,8 +218,8 @@ def _write_configs(decoder: OpenFile, destination: Destination | None, report: R
 def _require_seen(candidate: Candidate, unseen: dict[int, str]) -> None:
     if missing := [unseen[index] for index in sorted(candidate.captured.quantizers()) if index in unseen]:
         raise ExportError(
-            f"{len(missing)} quantizers never saw data: {', '.join(missing[:5])}. Train, or call "
-            "qat.calibrate, on data that reaches them, with the observers on."
+            f"{len(missing)} quantizers never saw data: {', '.join(missing[:5])}. Train, with an "
+            "optimizer's step, or call qat.calibrate, on data that reaches them, with the observers on."
         )
 
 

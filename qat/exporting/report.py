@@ -97,7 +97,9 @@ class Report(Record):
         if share := self.float_share:
             weights, arithmetic = share["weights"], share["arithmetic"]
             yield f"Left in float: {weights:.1%} of the weights, and {arithmetic:.1%} of the arithmetic"
-        yield from (f"Only for inputs where {each['condition']}" for each in self.conditions if each["from"] or not generated)
+        yield from (
+            f"Only for inputs where {each['condition']}" for each in self.conditions if each["from"] or not generated
+        )
         for kind in ("int8", "float"):
             yield f"In {kind}: {', '.join(f'{n} {op}' for op, n in self.ops[kind].items()) or 'nothing'}"
         if self.get("epoch") is not None:

@@ -131,7 +131,10 @@ def _require_free(candidate: Candidate, required: list[Dimension], wrong: dict[D
     for index, axis in (at for at in required if at in wrong or at not in candidate.captured.free):
         name = candidate.captured.signature.inputs[index]
         reason = wrong.get((index, axis)) or candidate.fixed_axes()[name][str(axis)]
-        raise ExportError(f"Axis {axis} of {name!r} must be free, and cannot be: {reason}. Export it at one size.")
+        raise ExportError(
+            f"Axis {axis} of {name!r} must be free, and cannot be: {reason}. Declare the axes that must match it too, "
+            "or export it at one size."
+        )
 
 
 def _write(

@@ -55,6 +55,7 @@ class HeldOut:
             (got, are_classes), (wanted, _) = (_rows(each, call) for each in detections.comparable(*on_cpu))
             if are_classes:
                 found[SAME_TOP].append((got.argmax(1) == wanted.argmax(1)).float())
+            if are_classes and got.shape[1] > 2:  # Two values less their mean always lie on one line.
                 got, wanted = (x - x.mean(1, keepdim=True) for x in (got, wanted))
             found[COSINE].append(torch.where((got == wanted).all(1), 1.0, F.cosine_similarity(got, wanted)))
         return {name: float(torch.cat(values).mean()) for name, values in found.items() if values}

@@ -9,7 +9,7 @@ from torch import nn
 
 from qat.support.errors import ConfigError, first_line, require_one_of
 from qat.support.quiet import quietly
-from qat.tasks.huggingface import load_config
+from qat.tasks.huggingface import load_config, with_generation_config
 from qat.tasks.libraries import loading_failed, optional_library
 
 #: The attribute in which a torchvision model gets its preprocessing.
@@ -40,8 +40,10 @@ def from_torchvision(name: str, pretrained: bool = True, options: dict[str, Any]
     weights = torchvision.models.get_model_weights(name).DEFAULT
     has_backbone = name not in torchvision.models.list_models(torchvision.models)
     settings = {"weights": weights if pretrained else None, **({"weights_backbone": None} if has_backbone else {})}
+    if name in ("googlenet", "inception_v3") and not pretrained:
+        settings |= {"transform_input": True, "init_weights": False}  # As with the weights that others start from.
     try:
-        model = torchvision.models.get_model(name, **settings, **(options or {}))
+        model = torchvision.models.get_model(name, **settings | (options or {}))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{name!r} cannot be built ({first_line(error)}). Check model.options.") from error
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
@@ -62,7 +64,7 @@ def from_huggingface(name: str, pretrained: bool = True) -> nn.Module:
     try:
         with quietly():
             if not pretrained:
-                return getattr(kind, "from_config", kind)(config)
+                return with_generation_config(getattr(kind, "from_config", kind)(config), name)
             settings = {"dtype": torch.float32, "trust_remote_code": False, "use_kernels": False}
             model, loading = kind.from_pretrained(name, config=config, output_loading_info=True, **settings)
     except (OSError, ValueError, RuntimeError) as error:

@@ -12,7 +12,7 @@ from qat.pretrained.models import TRANSFORMS
 from qat.support.errors import ConfigError, first_line
 from qat.support.examples import Example, as_example
 from qat.support.quiet import quietly
-from qat.tasks.huggingface import load_tokenizer, longest_input
+from qat.tasks.huggingface import load_tokenizer, longest_input, name_for_report
 from qat.tasks.libraries import optional_library
 
 Kind = Literal["images", "texts", "sounds"]
@@ -77,7 +77,7 @@ def _of_texts(model: Any, max_length: int | None, fixed_sizes: bool) -> Preproce
     settings = {"padding": "max_length" if fixed_sizes else "longest", "truncation": True, "max_length": length}
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id  # A decoder classifies by the last token before these.
-    description = {"tokenizer": model.name_or_path, **settings}
+    description = {"tokenizer": name_for_report(model.name_or_path), **settings}
     return Preprocessing(
         "texts", lambda texts: as_example(tokenizer(texts, return_tensors="pt", **settings)), description
     )

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, overload
 
 import numpy
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from qat.exporting.interface.signature import parameters_of
@@ -18,12 +20,13 @@ from qat.pretrained.preprocessing import Kind, Preprocessing, by_function, own_p
 from qat.support.errors import ConfigError, DataError, first_line
 from qat.support.examples import Example, as_example, batch_size
 from qat.support.pytree import map_tensors, tensors_in
-from qat.tasks.readers.folders import Listing
-from qat.tasks.readers.images import IMAGE_FORMATS, read_image
+from qat.tasks.readers.folders import Formats, Listing
+from qat.tasks.readers.images import IMAGE_FORMATS, as_rgb, read_image
 from qat.tasks.readers.sounds import SOUND_FORMATS, read_sound
 from qat.tasks.readers.tables import read_columns, read_text
 from qat.tuning.calibration.calibrate import examples_in
 
+_FORMATS: dict[Kind, Formats] = {"images": IMAGE_FORMATS, "sounds": SOUND_FORMATS}
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".json")
 _LONGEST_SOUND, _BATCH_SIZE = 30.0, 16
 #: By kind: how many samples calibrate. A recording is thousands of frames, and a sentence a few dozen tokens.
@@ -120,10 +123,9 @@ def _texts(path: Path, reading: Reading) -> list[str]:
 
 
 def _files(folder: Path, kind: Kind | None) -> tuple[Kind, list[Path]]:
-    formats = {"images": IMAGE_FORMATS, "sounds": SOUND_FORMATS}
-    kinds: Any = [kind] if kind else list(formats)
+    kinds: Any = [kind] if kind else list(_FORMATS)
     for each in kinds:
-        listing = Listing(formats[each], first_release=False)
+        listing = Listing(_FORMATS[each], first_release=False)
         if (files := listing.files_under(folder)) or kind:
             listing.report_left_out()
         if files:
@@ -133,6 +135,14 @@ def _files(folder: Path, kind: Kind | None) -> tuple[Kind, list[Path]]:
     )
 
 
+def _kind_of(path: Path) -> Kind | None:
+    return next((kind for kind, each in _FORMATS.items() if path.suffix.lower() in (*each.common, *each.rare)), None)
+
+
+def _holds_media(folder: Path) -> bool:
+    return any(map(_kind_of, folder.rglob("*")))
+
+
 def _from_raw(source: Path | list[Any], model: nn.Module, reading: Reading, fixed_sizes: bool) -> Samples:
     steps: Preprocessing
     if reading.preprocess is None:
@@ -140,18 +150,24 @@ def _from_raw(source: Path | list[Any], model: nn.Module, reading: Reading, fixe
     else:
         steps = by_function(reading.preprocess)
     kind, items = steps.kind, source
-    if isinstance(source, Path) and (kind == "texts" or (kind is None and not source.is_dir())):
+    if isinstance(source, Path) and (
+        kind == "texts" or (kind is None and not (source.is_dir() and _holds_media(source)))
+    ):
         kind, items = "texts", _texts(source, reading)
     elif isinstance(source, Path):
         if not source.is_dir():
             raise DataError(f"The model takes {kind}, and {source} is no folder. Point samples at a folder of them.")
         kind, items = _files(source, kind)
+    elif kind is None and isinstance(source[0], str | Path):
+        kind = _kind_of(Path(source[0]))
     if steps.kind != "texts":
         reading.refuse("the model's own tokenizer is not used", "max_length")
     if kind != "texts" or not isinstance(source, Path):
         reading.refuse("no text file is read", "text_column", "encoding")
 
     def read(item: Any) -> Any:
+        if isinstance(item, Image.Image):
+            return as_rgb(item)
         if kind in ("texts", None) or not isinstance(item, str | Path):
             return item
         return read_image(Path(item)) if kind == "images" else read_sound(Path(item), steps.sample_rate, _LONGEST_SOUND)
@@ -175,6 +191,8 @@ def _arrays(path: Path, model: nn.Module) -> Example:
         ) from error
     parameters = [name for name in parameters_of(model.forward) if name != "labels"]
     if named := {name: x for name, x in tensors.items() if name in parameters}:
+        if others := sorted(tensors.keys() - named.keys() - {"labels", "label", "y"}):
+            warnings.warn(f"{path}: {others} are left out, as the model takes only {parameters}.", stacklevel=1)
         return Example((), named)
     if len(tensors) > 1 and not all(name.startswith("arr_") for name in tensors):
         raise DataError(f"{path} holds {list(tensors)}, and the model takes {parameters}. Name its inputs like those.")
@@ -190,7 +208,9 @@ def _from_rows(whole: Example, reading: Reading) -> Samples:
 
 
 def _from_batches(batches: Iterable[Any], model: nn.Module, reading: Reading, most: int) -> Samples:
-    """`most` is how many batches training can use. A stream may have no end."""
+    """`most` is how many batches training can use. A stream may have no end, so only its start is read."""
+    if isinstance(batches, Sequence):
+        batches = random.Random(0).sample(batches, len(batches))
     calls: list[Example] = []
     wanted, count = reading.calibration_samples or _CALIBRATED[None], 0
     for call in examples_in(batches, model, "quantize"):
@@ -216,22 +236,39 @@ def _as_torchs(array: Tensor) -> Tensor:
     return array.float() if array.dtype == torch.float64 else array
 
 
+def _are_single_rows(source: list[Any]) -> bool:
+    """A linear layer takes a vector too, so it would not show that these are no batches."""
+    are_vectors = all(isinstance(x, Tensor) and x.dim() == 1 and x.is_floating_point() for x in source)
+    return are_vectors and len({x.shape for x in source}) == 1
+
+
+def _is_one_call(source: Any, model: nn.Module) -> bool:
+    """A tuple of tensors is a call's arguments, as everywhere, unless it can only be what `x.split(n)` gives."""
+    if type(source) is not tuple or not all(isinstance(each, Tensor) for each in source):
+        return False
+    return len(source) <= len(parameters_of(model.forward)) or len({each.shape[1:] for each in source}) > 1
+
+
 def read_samples(source: Any, model: nn.Module, reading: Reading, fixed_sizes: bool, most_batches: int) -> Samples:
     if isinstance(source, str | os.PathLike):
         if not (source := Path(source).expanduser()).exists():
             raise DataError(f"There are no samples at {source}.")
+        if source.suffix.lower() in (".pt", ".pth", ".safetensors", ".parquet", ".xlsx"):
+            raise DataError(f"{source.suffix} files are not read. Save tensors as .npz, and texts as .csv or .txt.")
         if source.suffix.lower() in (".npz", ".npy"):
             source = map_tensors(_as_torchs, _arrays(source, model))
     elif isinstance(source, numpy.ndarray):
         source = _as_torchs(torch.from_numpy(source))
-    first = next(iter(source), None) if type(source) is list else None
-    if isinstance(source, Path) or not (first is None or tensors_in(first)):
+    if type(source) is list and reading.preprocess is None and _are_single_rows(source):
+        source = torch.stack(source)
+    first = next(iter(source), None) if type(source) in (list, tuple) else None
+    if isinstance(source, Path) or (first is not None and (reading.preprocess is not None or not tensors_in(first))):
         samples = _from_raw(source, model, reading, fixed_sizes)
     else:
         reading.refuse(
             "the samples are the model's inputs already", "preprocess", "text_column", "max_length", "encoding"
         )
-        if isinstance(source, Tensor | Mapping | Example):
+        if isinstance(source, Tensor | Mapping | Example) or _is_one_call(source, model):
             samples = _from_rows(as_example(source), reading)
         else:
             samples = _from_batches(source, model, reading, most_batches)

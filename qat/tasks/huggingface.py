@@ -1,5 +1,7 @@
 """Reads a Hugging Face model's config and tokenizer, without its weights. Code that comes with it is never run."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from qat.support.errors import DataError, first_line
@@ -57,3 +59,15 @@ def longest_input(config: Any, tokenizer: Any) -> int:
     if config.model_type in _POSITIONS_AFTER_PAD:
         positions -= tokenizer.pad_token_id + 1
     return int(min(positions, tokenizer.model_max_length))
+
+
+def with_generation_config(model: Any, name: str) -> Any:
+    """For a model that was built from its config alone. Many have no such settings of their own."""
+    with suppress(OSError):
+        model.generation_config = optional_library("transformers").GenerationConfig.from_pretrained(name)
+    return model
+
+
+def name_for_report(name: str) -> str:
+    """A report travels with its file, so it does not say where on this machine a folder is."""
+    return Path(name).resolve().name if Path(name).is_dir() else name

@@ -1,6 +1,5 @@
 """Trains a causal language model to predict the next token, and scores it by perplexity."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchmetrics import MeanMetric
 
-from qat.tasks.huggingface import load_config
+from qat.tasks.huggingface import load_config, with_generation_config
 from qat.tasks.libraries import loading_failed, optional_library
 from qat.tasks.task import Decay, MakeOptimizer, RecipeTask
 
@@ -31,9 +30,7 @@ def huggingface_language_model(name: str, pretrained: bool = True) -> nn.Module:
         model = library.AutoModelForCausalLM.from_config(config, **settings)
     except (OSError, ValueError) as error:
         raise loading_failed(name, error) from error
-    with suppress(OSError):  # Many models have none of their own.
-        model.generation_config = library.GenerationConfig.from_pretrained(name)
-    return model
+    return with_generation_config(model, name)
 
 
 class _Perplexity(MeanMetric):

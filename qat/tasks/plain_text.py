@@ -10,7 +10,7 @@ from torch.utils.data import StackDataset
 from qat.support.errors import ConfigError, DataError
 from qat.support.quiet import quietly
 from qat.tasks.data import SplitData
-from qat.tasks.huggingface import load_tokenizer
+from qat.tasks.huggingface import load_tokenizer, name_for_report
 from qat.tasks.readers.tables import read_text
 
 #: A tokenizer takes about a hundred times a text's size in memory, so it gets this many characters at a time.
@@ -86,4 +86,4 @@ class PlainText(SplitData):
         self.train_set, self.val_set = (StackDataset(input_ids=blocks) for blocks in (train, val))  # type: ignore[arg-type]
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"tokenizer": self.tokenizer_name}
+        return {"tokenizer": name_for_report(self.tokenizer_name)}

@@ -26,8 +26,13 @@ _BACKING_OFF = 0.25
 
 def real_tokens(x: Tensor, call: Example) -> Tensor:
     """Leaves the padding out of a result of (batch, tokens, features)."""
-    mask = call.kwargs.get("decoder_attention_mask" if "decoder_input_ids" in call.kwargs else "attention_mask")
-    return x[mask.bool().to(x.device)] if isinstance(mask, Tensor) and x.dim() == 3 and mask.shape == x.shape[:2] else x
+    mask = call.kwargs.get("attention_mask")
+    if (answers := call.kwargs.get("decoder_input_ids")) is not None:
+        # An answer that has ended is filled up with one token.
+        is_filling = (answers == answers[:, -1:]).flip(1).cummin(1).values.flip(1)
+        mask = call.kwargs.get("decoder_attention_mask", F.pad(~is_filling[:, 1:], (1, 0), value=True))
+    is_by_token = isinstance(mask, Tensor) and x.dim() == 3 and mask.shape == x.shape[:2]
+    return x[mask.bool().to(x.device)] if is_by_token and mask is not None else x
 
 
 def class_rows(logits: Tensor) -> Tensor:
@@ -55,7 +60,9 @@ def _optimizer(model: nn.Module, learning_rate: float | None) -> torch.optim.Opt
     trained: list[Any] = [p for p in weights if p.requires_grad] or [p.requires_grad_() for p in weights]
     few_bits = any(site.layer and site.layer.spec.bits <= FEW_BITS for site in simulation.plan.sites)
     relative = _RELATIVE_RATE_AT_FEW_BITS if few_bits else _RELATIVE_RATE
-    rates = (learning_rate or relative * float(p.detach().square().mean().sqrt()) for p in trained)
+    sizes = [float(p.detach().square().mean().sqrt()) for p in trained]
+    # A weight that starts at zero, as half of a new adapter does, has no size of its own.
+    rates = (learning_rate or relative * (size or min(filter(None, sizes), default=1.0)) for size in sizes)
     return torch.optim.Adam([{"params": [p], "lr": lr} for p, lr in zip(trained, rates, strict=True)], fused=True)
 
 

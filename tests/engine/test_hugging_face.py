@@ -128,3 +128,17 @@ def test_an_unprepared_model_trains_and_pickles_without_this_package():
     step(model, images())
     assert b"qat" not in pickle.dumps(qat.unprepare(model))
     assert step(model, images()).isfinite()
+
+
+def test_only_the_active_adapters_own_quantization_is_loaded():
+    other = qat.calibrate(qat.prepare(adapted(), None, X), [tokens(seed=3)])
+    other.save_pretrained("other")
+    before = ranges(model := prepared(adapted()))
+    model.load_adapter("other", "spare")
+    assert ranges(model) == before != ranges(other)
+    with pytest.raises(qat.QatError, match="unprepare first"):
+        other.merge_and_unload()
+    next(p for p in qat.unprepare(other).parameters() if p.requires_grad).data += 1
+    other.save_pretrained("other")
+    with pytest.raises(qat.QatError, match="from other adapters"):
+        qat.restore(adapted(), "other")

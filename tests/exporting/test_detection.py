@@ -60,7 +60,7 @@ def test_a_file_finds_no_box_where_the_model_finds_none():
     qat.calibrate(qat.prepare(model, None, (x,)), [(x,)])
     model.rpn.score_thresh = 0.99
     qat.export(model, "model.onnx", (x,), dynamic_shapes=[None])
-    (found,) = qat.load("model.onnx")(x)
+    (found,) = qat.load("model.onnx")(torch.stack(x))
     assert [tuple(each.shape) for each in found.values()] == [(0, 4), (0,), (0,)]
 
 

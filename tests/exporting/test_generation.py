@@ -61,6 +61,7 @@ def test_a_padded_batch_follows_the_simulation(build, exports):
     for search in ({}, {"num_beams": 2}):
         expected = model.generate(**prompts, **GREEDY, **search, use_cache=True)
         assert torch.equal(loaded.generate(**prompts, **GREEDY, **search), expected)
+    assert torch.equal(loaded.generate(**prompts, **GREEDY, **search, use_cache=False), expected)
     assert len(expected.unique()) > 3
     assert report.generation == {"tokens": 16, "same_as_simulated": 16}
     call = {**sample(model), "labels": sample(model).get("decoder_input_ids", tokens()["input_ids"])}
@@ -138,12 +139,20 @@ def test_a_file_cannot_choose_code_to_run(exports):
 def test_files_that_are_not_ours_are_kept(exports):
     model = exports(t5)[0]
     Path("encoder_model.onnx").write_text("theirs")
-    with pytest.raises(qat.QatError, match="no export of ours"):
+    with pytest.raises(qat.QatError, match="no encoder of an earlier export"):
         qat.export(model, "model.onnx", sample(model), generate=True)
     Path("config.json").write_text("{}")
     report = qat.export(exports(llama)[0], "model.onnx", tokens(), generate=True)
     assert Path("config.json").read_text() == "{}"
     assert any("config.json of its own" in note for note in report.notes)
+
+
+def test_a_prepared_model_generates_by_paths_that_its_example_did_not_take():
+    """Without padding the loop passes no mask, and Bloom then builds its position bias with other ops."""
+    model = hf.BloomForCausalLM(hf.BloomConfig(vocab_size=61, hidden_size=32, n_layer=1, n_head=2)).eval()
+    expected = model.generate(**tokens(), **GREEDY)
+    qat.set_phase(qat.prepare(model, None, {**tokens(), "use_cache": False}), fake_quant=False)
+    assert torch.equal(model.generate(**tokens(), **GREEDY), expected)
 
 
 def test_models_and_formats_that_cannot_generate_are_refused():

@@ -74,8 +74,11 @@ def test_declared_axes_are_free_named_and_bounded_and_all_others_fixed():
             qat.load("model.onnx")(torch.randn(shape))
         with pytest.raises(Exception, match=r"holds only where|invalid dimensions"):
             onnxruntime.InferenceSession("model.onnx").run(None, {"x": torch.randn(shape).numpy()})
-    report = qat.export(model, "batch.onnx", x, dynamic_shapes=({0: Dim.DYNAMIC},))
-    assert report.inputs == {"x": ["batch", 3, 18, 9]}
+    report = qat.export(model, "batch.onnx", x, dynamic_shapes=({0: Dim.DYNAMIC, 3: 3 * side},))
+    assert report.inputs == {"x": ["batch", 3, 18, "3*side"]}
+    assert qat.load("batch.onnx")(torch.randn(2, 3, 18, 12)).shape == (2, 4)
+    with pytest.raises(qat.QatError, match="% 3"):
+        qat.load("batch.onnx")(torch.randn(2, 3, 18, 10))
 
 
 @pytest.mark.parametrize(
@@ -105,3 +108,6 @@ def test_large_weights_go_into_a_file_beside_the_model(target, monkeypatch):
     assert sizes["model.onnx"] < 10_000 < sum(sizes.values()) == report.size_bytes["int8"]
     Path("out").rename("moved")
     assert relative_error(qat.load("moved/model.onnx")(x), model(x)) < 0.01
+    monkeypatch.setattr(writer, "LARGEST_FILE", 2**30)
+    qat.export(model, "moved/model.onnx", x, runtimes="onnxruntime")
+    assert [each.name for each in Path("moved").iterdir()] == ["model.onnx"]

@@ -13,7 +13,7 @@ import timm
 import torch
 import transformers as hf
 from commands import error_of, report_in
-from nets import HELPERS, Net, images, relative_error, same_state, snapshot, wide
+from nets import HELPERS, Net, Wired, images, relative_error, same_state, snapshot, wide
 from PIL import Image
 from transformer_nets import gpt2, save_tokenizer, tokens, whisper
 
@@ -21,6 +21,8 @@ import qat
 from qat.cli.main import main
 from qat.pretrained import models
 from qat.pretrained.samples import Reading, read_samples
+from qat.support.examples import Example
+from qat.tuning.label_free import real_tokens
 
 FOUR_BITS = qat.QConfig.static(weight_bits=4)
 
@@ -126,6 +128,42 @@ def test_tensors_come_alike_in_each_form_and_none_is_both_trained_on_and_held_ou
         assert sorted(got.flatten(1).tolist()) == sorted(x.flatten(1).tolist())
 
 
+def test_rows_and_images_of_any_mode_may_come_in_a_list():
+    assert {call.args[0].shape[1:] for call in rows_of(list(torch.ones(9, 4)), Net())} == {(4,)}
+    photos = [Image.new(mode, (20, 20)) for mode in ("RGB", "L", "RGBA", "P")]
+    assert {call.args[0].shape[1] for call in rows_of(photos, timm.create_model("test_resnet"))} == {3}
+
+
+def test_a_list_of_batches_is_sampled_all_over_and_a_tuple_is_one_call():
+    seen = torch.cat([call.args[0] for call in rows_of([torch.full((32, 2), float(i)) for i in range(100)], Net())])
+    assert seen.min() < 20 < 80 < seen.max()
+    assert {len(call.args) for call in rows_of((torch.ones(9, 4), torch.ones(9)), Wired(None))} == {2}
+
+
+def test_ones_own_preprocessing_gets_decoded_samples_from_any_source():
+    write_photos(4)
+    Path("texts").mkdir()
+    Path("texts/a.txt").write_text("one\nthree")
+    sizes = rows_of(sorted(Path("photos").glob("*.*")), Net(), preprocess=lambda image: torch.tensor(image.size))
+    assert sorted(call.args[0].tolist() for call in sizes) == [[[30, 20]], [[30, 22]]]
+    for source in ("texts", ("one", "three")):
+        lengths = rows_of(source, Net(), preprocess=lambda text: torch.tensor(len(text)))
+        assert sorted(int(call.args[0]) for call in lengths) == [3, 5]
+
+
+def test_what_fills_up_an_ended_answer_is_not_scored():
+    answers = torch.tensor([[0, 5, 2, 0, 0], [0, 5, 5, 7, 8]])
+    assert real_tokens(answers[..., None], Example((), {"decoder_input_ids": answers})).flatten().tolist() == [
+        0,
+        5,
+        2,
+        0,
+        5,
+        5,
+        7,
+    ]
+
+
 @pytest.mark.parametrize(
     ("samples", "settings", "message"),
     [
@@ -190,6 +228,22 @@ def test_two_ranks_share_the_work_and_write_one_file():
 )
 def test_the_command_says_what_is_missing(arguments, message):
     assert message in error_of("quantize", *arguments.split())
+
+
+@pytest.mark.slow
+def test_each_job_of_a_sweep_has_its_own_file():
+    numpy.savez("x.npz", images(20).numpy())
+    main(
+        [
+            "quantize",
+            "-m",
+            "model._target_=nets.wide",
+            "samples=x.npz",
+            "qconfig.weight_bits=8,4",
+            "output=s/model.onnx",
+        ]
+    )
+    assert report_in("s/0")["size_bytes"]["int8"] > 1.4 * report_in("s/1")["size_bytes"]["int8"]
 
 
 def test_a_name_must_say_whose_model_it_is():

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from qat.cli import display
 from qat.cli.build import targets
 from qat.cli.build.cluster import Cluster, detect_cluster, limit_threads, local_ranks
 from qat.cli.build.mapping import mapping_from, require_recurrent_layers
-from qat.cli.commands.output import output_path
+from qat.cli.commands.output import checked_output_path, output_path
 from qat.cli.config.job import Job
 from qat.cli.config.schema import Config, validated
 from qat.cli.process import reporting_errors, silence_libraries
@@ -26,6 +25,7 @@ from qat.exporting.pipeline import FailedCheck
 from qat.exporting.report import Report
 from qat.pretrained.quantize import Quantization
 from qat.pretrained.samples import Reading
+from qat.support.distributed import Ranks
 from qat.support.errors import ConfigError, QatError, require_one_of
 
 #: The recipes' loaders give a model a new head. These keep its own.
@@ -51,20 +51,19 @@ def quantize(job: Job, config: Config) -> Any:
     cluster, count = detect_cluster(), local_ranks(config.trainer)
     if cluster is not None and count != cluster.per_node:
         job.refuse(("trainer.devices",), f"{cluster.launcher} has started {cluster.per_node} ranks here. Leave it out.")
-    path = output_path(config) if cluster is None else Path(config.output or f"model.{config.file_format}").resolve()
     if cluster is not None or count == 1:
-        return _on_this_rank(job, config, path, cluster)
-    if status := ranks.launch(count, functools.partial(_as_launched_rank, job, path)):
+        return _on_this_rank(job, config, cluster)
+    if status := ranks.launch(count, functools.partial(_as_launched_rank, job)):
         raise QatError(f"A rank stopped with exit status {status}.")
-    return report_of(path)
+    return report_of(output_path(job, config))
 
 
-def _as_launched_rank(job: Job, path: Path) -> None:
+def _as_launched_rank(job: Job) -> None:
     silence_libraries()
     sys.path.extend(job.import_paths)
     cluster = detect_cluster()
     with reporting_errors(), ranks.leaving_errors_to_rank_zero(cluster):
-        _on_this_rank(job, validated(job.values), path, cluster)
+        _on_this_rank(job, validated(job.values), cluster)
 
 
 def _device(settings: dict[str, Any], cluster: Cluster | None) -> torch.device:
@@ -102,14 +101,15 @@ def _limits(job: Job, config: Config) -> dict[str, Any]:
     }
 
 
-def _on_this_rank(job: Job, config: Config, path: Path, cluster: Cluster | None) -> Report:
+def _on_this_rank(job: Job, config: Config, cluster: Cluster | None) -> Report:
     limit_threads(cluster)
     device, is_first = _device(config.trainer, cluster), cluster is None or cluster.rank == 0
     if cluster is not None:
         if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
             raise ConfigError("The ranks do not know where to meet. Set MASTER_ADDR and MASTER_PORT, or use torchrun.")
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", rank=cluster.rank, world_size=cluster.size)
-    qconfig = config.qconfig
+    Ranks.all().on_first(lambda: checked_output_path(job, config))
+    path, qconfig = output_path(job, config), config.qconfig
     runtime = qconfig.runtime if "runtime" in qconfig.model_fields_set else None
     settings = (mapping_from(qconfig), runtime, qconfig.target, config.export.generate, config.learning_rate)
     preprocess = config.preprocess and targets.locate("preprocess", {"_target_": config.preprocess})

@@ -91,7 +91,10 @@ def _run_job(run: Callable[[Job], Any], template: Job, choices: list[str], is_sw
         values["run_dir"] = HydraConfig.get().runtime.output_dir
     values.setdefault("choices", choices)
     references = references_in(config)
-    return run(dataclasses.replace(template, values=values, references=references, data_missing=data_missing))
+    number = HydraConfig.get().job.num if is_sweep else None
+    return run(
+        dataclasses.replace(template, number=number, values=values, references=references, data_missing=data_missing)
+    )
 
 
 def _folders(config_dirs: list[str]) -> list[Path]:

@@ -24,6 +24,8 @@ class Job:
     from_stored: bool = False
     #: Why the stored data section is left out, if it is.
     data_missing: str | None = None
+    #: Its number, if it is a job of a sweep.
+    number: int | None = None
 
     def given_under(self, *prefixes: str) -> list[str]:
         return [key for key in self.given if is_under(key, *prefixes)]

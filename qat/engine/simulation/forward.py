@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from qat.engine.intercept.mode import ON_A_PARAMETER, Frame, Walker
@@ -97,7 +98,7 @@ class ForwardPass(Walker):
         if arguments.op.role in _WEIGHTLESS and self._is_untraced(frame, label):
             id = None
         elif (id := frame.advance(self.index.flow, label)) is None:
-            self._require_harmless(frame.scope.name, arguments.op, label)
+            self._require_harmless(frame.scope.name, arguments, label)
         site = None if id is None else self.index.active.get(id)
         if site is None:
             return self._compute(None, function, arguments)
@@ -120,11 +121,15 @@ class ForwardPass(Walker):
             frame = frame.parent
         return frame is None
 
-    def _require_harmless(self, module: str, op: Op, label: str) -> None:
+    def _require_harmless(self, module: str, arguments: Arguments, label: str) -> None:
         """Raises for an op that is not in the plan, unless it may safely run in float."""
+        op = arguments.op
         if module in self.index.lenient or label == ON_A_PARAMETER.get(op.name) or self.handler.allows_unknown(op):
             return
-        if op.role in _WEIGHTLESS and (self._is_outside_network() or (op.name == "cat" and in_kv_cache())):
+        reads_positions = any(isinstance(x, Tensor) and x.dtype == torch.long for x in arguments.args)
+        if op.role in _WEIGHTLESS and (
+            reads_positions or self._is_outside_network() or (op.name == "cat" and in_kv_cache())
+        ):
             return
         self.state.require_same_layers()
         remedy = f"exclude the module with mapping.set_module_name({module!r}, None)"

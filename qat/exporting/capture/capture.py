@@ -197,7 +197,10 @@ def _sort_guards(captured: Captured, guards: list[Guard], names: dict[Any, str])
             add(Guard(None, Place(), is_branch=True), formula, name)
     for at, name in captured.free.items():
         axis = captured.declared[at]
-        bounds = [["ge", name, axis.least]] * (axis.least > 1) + [["le", name, axis.most]] * (axis.most < Axis().most)
+        bounds: list[Any] = [["ge", name, axis.least]] * (axis.least > 1) + [["le", name, axis.most]] * (
+            axis.most < Axis().most
+        )
+        bounds += [["eq", ["mod", name, axis.remainder[0]], axis.remainder[1]]] * (axis.remainder[0] > 1)
         captured.enforced += [
             each for bound in bounds if (each := Guard(bound, Place(), True)) not in captured.enforced
         ]

@@ -28,13 +28,15 @@ class Axis(NamedTuple):
     most: int = _UNBOUNDED
     #: If it follows from others: its size, given theirs by name.
     formula: Callable[[Mapping[str, Any]], Any] | None = None
+    #: What it leaves over when it is divided by the first number, as `32 * Dim(...)` says.
+    remainder: tuple[int, int] = (1, 0)
 
 
 Axes = Mapping[Dimension, Axis]
 
 
 def _derived(dim: Any, named: Mapping[str, Any]) -> Any:
-    return dim.fn(named[dim.root.__name__])
+    return dim.fn(named[dim.root.__name__]) if dim.root.__name__ in named else None
 
 
 def _axis(dim: Any, size: int, where: str) -> Axis | None:
@@ -46,9 +48,11 @@ def _axis(dim: Any, size: int, where: str) -> Axis | None:
     if isinstance(dim, Dim):
         formula = functools.partial(_derived, dim) if hasattr(dim, "root") else None
         axis = axis._replace(name=dim.__name__, formula=formula)
+        if formula and (factor := int(dim.fn(1) - dim.fn(0))) > 1:
+            axis = axis._replace(remainder=(factor, int(dim.fn(0)) % factor))
     else:
         axis = axis._replace(is_required=dim.type != Dim.AUTO.type)
-    if not axis.least <= size <= axis.most:
+    if not axis.least <= size <= axis.most or size % axis.remainder[0] != axis.remainder[1]:
         raise ConfigError(f"In the example, {where} has size {size}, which its Dim does not allow. Change either.")
     return axis
 
@@ -91,8 +95,6 @@ def assume_relations(axes: Axes, tensors: Sequence[Tensor]) -> None:
     named: dict[str, Any] = {}
     for (index, position), axis in sorted(axes.items(), key=lambda item: item[1].formula is not None):
         size = tensors[index].shape[position]
-        try:
-            expected = axis.formula(named) if axis.formula else named.setdefault(axis.name, size) if axis.name else size
-        except KeyError as error:
-            raise ConfigError(f"dynamic_shapes derives {axis.name!r} from {error}, which is no axis. Add it.") from None
+        if (expected := axis.formula and axis.formula(named)) is None:
+            expected = named.setdefault(axis.name, size) if axis.name else size
         assume(size == expected, functools.partial("the example's sizes do not fit the Dim {!r}".format, axis.name))

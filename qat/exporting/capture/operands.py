@@ -133,7 +133,9 @@ class Freezing(Wrapper):
         operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
-        frozen = FrozenLayer(site, site.layer, operands, may_fold, axis, plain=None if may_fold else call.weight.detach())
+        frozen = FrozenLayer(
+            site, site.layer, operands, may_fold, axis, plain=None if may_fold else call.weight.detach()
+        )
         if (rewrite := rewrite_of(call, site.layer, self.written_as.get(site.id))) is not None:
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen

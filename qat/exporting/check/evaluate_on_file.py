@@ -104,7 +104,7 @@ class Serving:
 
     def _run(self, callee: tuple[str, str], example: Example) -> Any:
         is_detector = callee == self.callee and self.shipped.runtime.image_by_image
-        if is_detector and len(calls := detections.images_apart(example)) > 1:
+        if is_detector and (calls := detections.calls_by_image(example)):
             return [self._run(callee, call)[0] for call in calls]
         file = self._file_for(callee, example)
         file.switch_to(self.shipped.runtime_name)

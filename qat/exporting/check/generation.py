@@ -17,6 +17,7 @@ from qat.exporting.generation.running import Files, GeneratingModel
 from qat.exporting.generation.views import positions_of
 from qat.exporting.open_file import OpenFile
 from qat.support.examples import Example
+from qat.support.pytree import tensors_in
 from qat.support.quiet import quietly
 
 _PROMPT_TOKENS, _NEW_TOKENS = 8, 8
@@ -30,7 +31,7 @@ class _Counting(Files):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_first_step = kwargs.get("cache") is None or not kwargs["cache"].get_seq_length()
         result = super().forward(*args, **kwargs)
-        self.samples += len(result["logits"] if isinstance(result, dict) else result[-2]) * is_first_step
+        self.samples += next(len(x) for x in tensors_in(result) if x.dim()) * is_first_step
         return result
 
 

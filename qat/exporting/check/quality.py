@@ -49,7 +49,7 @@ def judge(file: OpenFile, example: Example, validated: Example | None, limits: L
             None,
             [],
             []
-            if has_metric
+            if has_metric and not is_given
             else [_UNJUDGED.format("its outputs cannot be compared" if sources else "there are no real samples")],
         )
     worst = max(found, key=lambda distance: distance["error"])

@@ -11,8 +11,8 @@ from torch import nn
 from qat.support.errors import ExportError, first_line
 from qat.support.quiet import quietly
 
-#: Marks the config files that an export may replace.
-_WRITTEN_BY = {"exported_by": "lightning-qat"}
+#: In a config beside a file: the name of that file. Only its next export may replace the config.
+_WRITTEN_FOR = "exported_by_qat_for"
 #: These, and each key with `implementation` in it, can name code to fetch or run. Others hold a path of the machine.
 _LEFT_OUT = {"auto_map", "custom_pipelines", "kernel_config", "use_kernels", "quantization_config", "_name_or_path"}
 
@@ -59,14 +59,13 @@ def weightless_model(stored: dict[str, Any]) -> Any:
     return model.eval()
 
 
-def write_beside(stored: dict[str, Any], scratch: Path, folder: Path) -> list[str]:
-    """Writes the configs into `scratch`, for other clients. Returns the names of those that `folder` has its own of."""
-    kept = []
+def write_beside(stored: dict[str, Any], scratch: Path, path: Path) -> list[str]:
+    """Writes the configs into `scratch`, for other clients. Returns the names of those beside `path` that must stay."""
+    kept, mark = [], {_WRITTEN_FOR: path.name}
     for name, settings in stored.items():
-        if (
-            existing := folder / f"{name}.json"
-        ).exists() and b'"exported_by": "lightning-qat"' not in existing.read_bytes():
+        existing = path.with_name(f"{name}.json")
+        if existing.exists() and json.dumps(mark).strip("{}").encode() not in existing.read_bytes():
             kept.append(existing.name)
         else:
-            (scratch / existing.name).write_text(json.dumps(settings | _WRITTEN_BY, indent=2) + "\n", "utf-8")
+            (scratch / existing.name).write_text(json.dumps(settings | mark, indent=2) + "\n", "utf-8")
     return kept

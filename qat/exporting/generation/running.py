@@ -21,7 +21,7 @@ from qat.support.examples import Example
 from qat.support.overriding import overriding
 
 _KINDS = ("key", "value")
-#: These change no value that a file returns.
+#: These change no logit.
 _WITHOUT_EFFECT = {"use_cache", "return_dict", "logits_to_keep"}
 
 
@@ -100,6 +100,8 @@ class Files:
         labels = given.pop("labels", None)
         result = self._decode(given, labels) if self.encoder else self._continue(given)
         result["logits"] = result["logits"].to(self.model.device)
+        if given.get("use_cache") is False:
+            del result["cache"]  # The loop would hand it back together with the whole text.
         if labels is not None:
             logits, targets = (result["logits"], labels) if self.encoder else (result["logits"][:, :-1], labels[:, 1:])
             result["loss"] = F.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qat.support.examples import Example
-from qat.support.pytree import tensors_in
+from qat.support.pytree import map_tensors, tensors_in
 
 #: Two detections of one label are of the same object from this intersection over union on.
 _SAME_OBJECT = 0.5
@@ -28,6 +28,13 @@ def images_apart(call: Example) -> list[Example]:
                 return [call._replace(kwargs={**call.kwargs, key: [image]}) for image in value]
             return [call._replace(args=(*call.args[:key], [image], *call.args[key + 1 :])) for image in value]
     return []
+
+
+def calls_by_image(call: Example) -> list[Example]:
+    """For a detector's file: a call for each image, be they listed or stacked. Empty if the call has one as it is."""
+    if len(tensors := tensors_in(call)) == 1 and tensors[0].dim() == 4:
+        return images_apart(map_tensors(list, call))
+    return calls if len(calls := images_apart(call)) > 1 else []
 
 
 def takes_one_image(call: Example, result: Any) -> bool:

@@ -169,7 +169,7 @@ class LoadedModel(ABC):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         example = Example(args, kwargs)
-        if self.image_by_image and len(calls := detections.images_apart(example)) > 1:
+        if self.image_by_image and (calls := detections.calls_by_image(example)):
             return [call(self)[0] for call in calls]
         tensors = self.inputs(example)
         outputs = self.outputs(tensors)

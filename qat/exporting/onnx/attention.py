@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnxscript import opset21 as op
 from onnxscript.function_libs.torch_lib.ops.nn import aten_scaled_dot_product_attention
 
-
 _MASKED = -1e30
 
 
@@ -35,7 +34,7 @@ def _before_repeating(x: Any) -> Any:
 
 
 def _product(by_head: Any, shared: Any, groups: int | None, heads: int) -> Any:
-    """With `groups`, several heads share each matrix. Their rows are stacked, so that a cache is not copied for each."""
+    """With `groups`, several heads share each matrix. Their rows are stacked, so that no cache is copied."""
     if groups is None:
         return op.MatMul(by_head, shared)
     stacked = op.Reshape(by_head, op.Concat(_sizes(0, groups, -1), op.Shape(by_head, start=3), axis=0))
@@ -55,7 +54,12 @@ def attention(
 ) -> Any:
     """Takes the arguments of `aten.scaled_dot_product_attention`, as values of the graph that is being built."""
     is_usual = query.dtype == ir.DataType.FLOAT and isinstance(query.shape[-1], int) and isinstance(scale, float | None)
-    if not is_usual or dropout_p or is_causal or (enable_gqa and not all(isinstance(x.shape[1], int) for x in (query, key))):
+    if (
+        not is_usual
+        or dropout_p
+        or is_causal
+        or (enable_gqa and not all(isinstance(x.shape[1], int) for x in (query, key)))
+    ):
         return aten_scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     scaled = op.Mul(query, _number(1 / math.sqrt(query.shape[-1]) if scale is None else scale))
     groups = key.shape[1] if enable_gqa and key.shape[1] != query.shape[1] else None

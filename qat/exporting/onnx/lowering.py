@@ -1,7 +1,6 @@
 """Replaces the marker nodes: with quantize and dequantize nodes, or with plain float ops for the baseline."""
 
 from dataclasses import replace
-
 from typing import Any
 
 import numpy
@@ -209,7 +208,7 @@ class Int8Lowering(FloatLowering):
         return build("Reshape", product, self._shape_like(build, x, outputs))
 
     def _shape_like(self, build: Builder, x: ir.Value, last: int) -> ir.Value:
-        """Layers share it where their sizes have the same names. At one token, such nodes take as long as the products."""
+        """Layers share it where their sizes have the same names. At one token, each such node counts."""
         leading = None if x.shape is None or x.shape.has_unknown_dim() else tuple(map(str, x.shape[:-1]))
         if leading is None or (key := (id(build.graph), leading, last)) not in self.shapes:
             shape = build("Concat", build("Shape", x, end=-1), build.indices([last]), axis=0)

@@ -13,6 +13,7 @@ import torch
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture.capture import Captured
 from qat.exporting.capture.failures import OTHER_REMEDY, cannot_export, exporting, place_of_node
+from qat.exporting.formats import DATA_SUFFIX
 from qat.exporting.onnx import nms, sizes
 from qat.exporting.onnx.attention import attention
 from qat.exporting.onnx.decompositions import decomposed
@@ -22,7 +23,6 @@ from qat.support.errors import ExportError
 OPSET = 21
 #: Protocol buffers, and so a single ONNX file, end at 2 GiB. Larger weights go into a file beside it.
 LARGEST_FILE = 2**31 - 2**24
-DATA_SUFFIX = "_data"
 #: For an op that torch's exporter does not know: a function that builds it in float from onnxscript's ops.
 LOWERINGS: dict[Any, Callable[..., Any]] = {torch.ops.aten.scaled_dot_product_attention.default: attention}
 

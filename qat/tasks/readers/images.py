@@ -55,6 +55,18 @@ def _on_background(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "black" if is_light else "white"), image)
 
 
+def as_rgb(file: Image.Image, first_release: bool = False) -> Image.Image:
+    image = ImageOps.exif_transpose(file)
+    if first_release:
+        if image.mode.startswith("I;16"):
+            image = image.convert("I").point(lambda value: value / 257)
+    elif image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image, file)
+    elif image.has_transparency_data:
+        image = _on_background(image)
+    return image.convert("RGB")
+
+
 def read_image(path: Path, first_release: bool = False) -> Image.Image:
     """The upright picture in RGB.
 
@@ -64,14 +76,6 @@ def read_image(path: Path, first_release: bool = False) -> Image.Image:
     """
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if first_release:
-                if image.mode.startswith("I;16"):
-                    image = image.convert("I").point(lambda value: value / 257)
-            elif image.mode.startswith(("I", "F")):
-                image = _to_8_bits(image, file)
-            elif image.has_transparency_data:
-                image = _on_background(image)
-            return image.convert("RGB")
+            return as_rgb(file, first_release)
     except Exception as error:  # Each of Pillow's decoders has its own errors, down to SyntaxError and IndexError.
         raise DataError(f"{path} is not a readable image ({first_line(error)}). Remove or replace it.") from error
