@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from timing import interleaved_seconds, machine
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, logging
 
 import qat
 from qat.config.limits import Limits
@@ -65,6 +65,7 @@ def main() -> None:
     parser.add_argument("--sounds", type=Path, help="a folder of speech, for Whisper")
     parser.add_argument("--files", type=Path, default=Path(gettempdir(), "qat_generation"), help="they are reused")
     options = parser.parse_args()
+    logging.set_verbosity_error()
     print(f"{machine()}; batch 1, {_TOKENS} new tokens\n")
     print("| model | float | int8 | ratio | after the first token | same next token as the simulation |")
     print("|" + " --- |" * 6)

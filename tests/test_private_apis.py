@@ -137,6 +137,7 @@ fsdp2: _setup_distributed
 averaging: _average_model
 early_stopping: _should_skip_check
 wandb: _wandb_init _experiment
+transformers: GenerationMixin._get_logits_processor
 lightning.fabric.utilities.load: _load_distributed_checkpoint
 """
 

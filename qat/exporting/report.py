@@ -13,6 +13,7 @@ from qat.support.tables import size_in_words, table, table_of_metrics
 FORMAT_VERSION = 1
 SIZE = "size (kB)"
 VARIANTS = ("original", "float", "simulated", "int8")
+_LONGEST_CONDITION = 100
 _OF_AN_ENCODER = ("file", "sha256", "steps", "agreement", "size_bytes", "latency_ms", "ops", "inputs", "conditions")
 
 
@@ -97,9 +98,11 @@ class Report(Record):
         if share := self.float_share:
             weights, arithmetic = share["weights"], share["arithmetic"]
             yield f"Left in float: {weights:.1%} of the weights, and {arithmetic:.1%} of the arithmetic"
-        yield from (
-            f"Only for inputs where {each['condition']}" for each in self.conditions if each["from"] or not generated
-        )
+        conditions = [each["condition"] for each in self.conditions if each["from"] or not generated]
+        readable = [condition for condition in conditions if len(condition) <= _LONGEST_CONDITION]
+        yield from (f"Only for inputs where {condition}" for condition in readable)
+        if hidden := len(conditions) - len(readable):
+            yield f"Conditions on the inputs that are too long to show: {hidden}. The report's `conditions` has them."
         for kind in ("int8", "float"):
             yield f"In {kind}: {', '.join(f'{n} {op}' for op, n in self.ops[kind].items()) or 'nothing'}"
         if self.get("epoch") is not None:

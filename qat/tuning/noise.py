@@ -12,6 +12,10 @@ from qat.support.pytree import tensors_in
 EXACT_DB = 120.0
 
 
+def _power(x: Tensor) -> float:
+    return float(x.square().sum())
+
+
 class Noise:
     """Accumulates the squared error of tensors against their references, and the references' own power."""
 
@@ -26,12 +30,16 @@ class Noise:
         """
         for a, b in zip(tensors_in(got), tensors_in(expected), strict=False):
             if a.shape == b.shape and b.is_floating_point():
-                finite = b.isfinite()
-                error = torch.where(finite, a.float() - b.float(), 0).nan_to_num(1e15, 1e15, 1e15)
-                self.signal += float(torch.linalg.vector_norm(torch.where(finite, b.float(), 0))) ** 2
-                self.noise += float(torch.linalg.vector_norm(error, dtype=torch.double)) ** 2
+                error = a.float() - b.float()
+                signal, noise = _power(b.float()), _power(error)
+                if not math.isfinite(signal + noise):  # Rare, and masking costs more than all the rest.
+                    finite = b.isfinite()
+                    error = torch.where(finite, error, 0).nan_to_num(1e15, 1e15, 1e15)
+                    signal, noise = _power(torch.where(finite, b.float(), 0)), _power(error.double())
+                self.signal += signal
+                self.noise += noise
                 self.values += b.numel()
-                self.clipped += 0 if scale is None else int((error.abs() > 0.501 * scale).sum())
+                self.clipped += 0 if scale is None else int(torch.count_nonzero(error.abs_() > 0.501 * scale))
 
     @property
     def relative(self) -> float:

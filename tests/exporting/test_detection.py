@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from detectors import Backbone, fcos, mask_rcnn, ssd, two_stage
+from detectors import fcos, mask_rcnn, ssd, two_stage
 from nets import relative_error, sites
 from torchvision.models.detection import roi_heads, transform
 from torchvision.ops import batched_nms
@@ -64,13 +64,20 @@ def test_a_file_finds_no_box_where_the_model_finds_none():
     assert [tuple(each.shape) for each in found.values()] == [(0, 4), (0,), (0,)]
 
 
+class DefinedHere(torch.nn.Module):
+    """A model whose file imports `batched_nms` by name."""
+
+    def forward(self, boxes, scores, classes):
+        return batched_nms(boxes, scores, classes, 0.5)
+
+
 def test_the_helpers_stand_ins_compute_what_torchvisions_do():
     corners = torch.rand(1500, 2) * 80 - 10
     boxes, scores = torch.cat((corners, corners + torch.rand(1500, 2) * 30), 1), torch.rand(1500)
     classes, masks, inside = torch.randint(4, (1500,)), torch.rand(30, 1, 14, 14), boxes[:30].clamp(0, 60)
     expected = batched_nms(boxes, scores, classes, 0.5), roi_heads.paste_masks_in_image(masks, inside, (61, 75))
-    with traceable_detection(Backbone()):
-        got = batched_nms(boxes, scores, classes, 0.5), transform.paste_masks_in_image(masks, inside, (61, 75))
+    with traceable_detection(DefinedHere()):
+        got = DefinedHere()(boxes, scores, classes), transform.paste_masks_in_image(masks, inside, (61, 75))
         assert batched_nms.__module__.startswith("qat")
     assert batched_nms.__module__.startswith("torchvision")
     torch.testing.assert_close(got, expected, atol=1e-5, rtol=0)

@@ -63,6 +63,9 @@ def test_a_padded_batch_follows_the_simulation(build, exports):
         assert torch.equal(loaded.generate(**prompts, **GREEDY, **search), expected)
     assert torch.equal(loaded.generate(**prompts, **GREEDY, **search, use_cache=False), expected)
     assert len(expected.unique()) > 3
+    ruled_out = {**GREEDY, "suppress_tokens": [*expected[:, -1].tolist(), 10**6]}
+    others = model.generate(**prompts, **ruled_out, use_cache=True)
+    assert torch.equal(loaded.generate(**prompts, **ruled_out), others) and not torch.equal(others, expected)
     assert report.generation == {"tokens": 16, "same_as_simulated": 16}
     call = {**sample(model), "labels": sample(model).get("decoder_input_ids", tokens()["input_ids"])}
     call.pop("decoder_input_ids", None)
@@ -105,6 +108,18 @@ def test_an_encoder_lies_beside_its_decoder_and_no_other_will_do(exports):
     shutil.copy(other.with_name("encoder_model.onnx"), ".")
     with pytest.raises(qat.QatError, match="another export"):
         qat.load("model.onnx")
+
+
+@pytest.mark.slow
+def test_torch_keeps_to_one_thread_while_a_file_generates(exports):
+    loaded, seen, before = qat.load(exports(gpt2)[1]), set(), torch.get_num_threads()
+    noting = hf.LogitsProcessorList([lambda ids, scores: seen.add(torch.get_num_threads()) or scores])
+    torch.set_num_threads(3)
+    try:
+        loaded.generate(**tokens(), **GREEDY, logits_processor=noting)
+        assert (seen, torch.get_num_threads()) == ({1}, 3)
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.slow

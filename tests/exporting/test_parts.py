@@ -74,11 +74,11 @@ def test_declared_axes_are_free_named_and_bounded_and_all_others_fixed():
             qat.load("model.onnx")(torch.randn(shape))
         with pytest.raises(Exception, match=r"holds only where|invalid dimensions"):
             onnxruntime.InferenceSession("model.onnx").run(None, {"x": torch.randn(shape).numpy()})
-    report = qat.export(model, "batch.onnx", x, dynamic_shapes=({0: Dim.DYNAMIC, 3: 3 * side},))
+    report = qat.export(model, "batch.onnx", torch.randn(1, 3, 18, 15), dynamic_shapes=({0: Dim.DYNAMIC, 3: 3 * side},))
     assert report.inputs == {"x": ["batch", 3, 18, "3*side"]}
     assert qat.load("batch.onnx")(torch.randn(2, 3, 18, 12)).shape == (2, 4)
     with pytest.raises(qat.QatError, match="% 3"):
-        qat.load("batch.onnx")(torch.randn(2, 3, 18, 10))
+        qat.load("batch.onnx")(torch.randn(2, 3, 18, 13))
 
 
 @pytest.mark.parametrize(

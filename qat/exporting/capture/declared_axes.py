@@ -39,6 +39,12 @@ def _derived(dim: Any, named: Mapping[str, Any]) -> Any:
     return dim.fn(named[dim.root.__name__]) if dim.root.__name__ in named else None
 
 
+def _remainder(dim: Any) -> tuple[int, int]:
+    """Of a derived size such as 4 * n + 1: the divisor, and what the division leaves."""
+    factor = int(dim.fn(1) - dim.fn(0))
+    return factor, int(dim.fn(0)) % factor
+
+
 def _axis(dim: Any, size: int, where: str) -> Axis | None:
     if dim is None or dim is Dim.STATIC or (type(dim) is int and dim == size):
         return None
@@ -48,8 +54,8 @@ def _axis(dim: Any, size: int, where: str) -> Axis | None:
     if isinstance(dim, Dim):
         formula = functools.partial(_derived, dim) if hasattr(dim, "root") else None
         axis = axis._replace(name=dim.__name__, formula=formula)
-        if formula and (factor := int(dim.fn(1) - dim.fn(0))) > 1:
-            axis = axis._replace(remainder=(factor, int(dim.fn(0)) % factor))
+        if formula:
+            axis = axis._replace(remainder=_remainder(dim))
     else:
         axis = axis._replace(is_required=dim.type != Dim.AUTO.type)
     if not axis.least <= size <= axis.most or size % axis.remainder[0] != axis.remainder[1]:

@@ -14,6 +14,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPas
 
 from qat.exporting.generation.caches import Layers, filled, layers_of
 from qat.exporting.generation.configs import weightless_model
+from qat.exporting.generation.suppression import suppressing_by_index
 from qat.exporting.interface.loaded_model import LoadedModel
 from qat.exporting.interface.signature import by_name, parameters_of
 from qat.support.errors import ExportError
@@ -152,9 +153,16 @@ class GeneratingModel:
         self.config, self.generation_config = self.model.config, self.model.generation_config
         self._installed = ExitStack()
         self._installed.enter_context(Files(self.model, decoder, encoder).in_place_of_layers())
+        self._installed.enter_context(suppressing_by_index(self.model))
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model.generate(*args, **kwargs)
+        # torch's idle threads spin after each op on the logits, and take the cores from the runtime's.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return self.model.generate(*args, **kwargs)
+        finally:
+            torch.set_num_threads(threads)
 
     def get_encoder(self) -> Any:
         return self.model.get_encoder()
