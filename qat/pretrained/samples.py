@@ -23,7 +23,7 @@ from qat.support.pytree import map_tensors, tensors_in
 from qat.tasks.readers.folders import Formats, Listing
 from qat.tasks.readers.images import IMAGE_FORMATS, as_rgb, read_image
 from qat.tasks.readers.sounds import SOUND_FORMATS, read_sound
-from qat.tasks.readers.tables import read_columns, read_text
+from qat.tasks.readers.tables import read_columns, read_text, text_files
 from qat.tuning.calibration.calibrate import examples_in
 
 _FORMATS: dict[Kind, Formats] = {"images": IMAGE_FORMATS, "sounds": SOUND_FORMATS}
@@ -117,8 +117,7 @@ def _texts(path: Path, reading: Reading) -> list[str]:
             raise DataError(f"{error} The column is set with text_column=.") from None
         return [text for _, (text,) in rows if text]
     reading.refuse(f"{path.name} is no table, and has a text on each line", "text_column")
-    files = sorted(each for each in path.rglob("*") if each.suffix.lower() == ".txt") if path.is_dir() else [path]
-    lines = (line.strip() for file in files for line in read_text(file, encoding, "encoding").splitlines())
+    lines = (line.strip() for file in text_files(path) for line in read_text(file, encoding, "encoding").splitlines())
     return [line for line in lines if line]
 
 

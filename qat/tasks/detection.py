@@ -1,12 +1,11 @@
 """Trains one of torchvision's detectors, and scores it with COCO's mean average precision."""
 
-import pickle
 from typing import Any
 
 from torch import Tensor, nn
 
 from qat.support.errors import ConfigError, first_line, require_one_of
-from qat.tasks.libraries import loading_failed, optional_library
+from qat.tasks.libraries import optional_library, torchvision_state
 from qat.tasks.task import Decay, MakeOptimizer, RecipeTask
 
 
@@ -30,10 +29,7 @@ def torchvision_detector(
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{name!r} cannot be built ({first_line(error)}). Check model.options.") from error
     if pretrained:
-        try:
-            loaded = models.get_model(name, weights="DEFAULT").state_dict()
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise loading_failed(name, error) from error
+        loaded = torchvision_state(name, "DEFAULT")
         state = model.state_dict()  # Changed in place, to keep the layers' versions that it carries.
         state.update({key: x for key, x in loaded.items() if key in state and state[key].shape == x.shape})
         model.load_state_dict(state)

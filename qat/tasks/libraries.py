@@ -1,6 +1,7 @@
 """Imports the libraries that only some recipes need, and words their failures."""
 
 import importlib
+import pickle
 from typing import Any
 
 from qat.support.errors import ConfigError, first_line
@@ -33,3 +34,18 @@ def loading_failed(name: str, error: Exception) -> ConfigError:
         f"The pretrained model {name!r} could not be loaded ({first_line(error)}). Check the name and the network, "
         "or set model.pretrained=false and load weights with init_from=FILE."
     )
+
+
+def torchvision_state(name: str, weights: Any) -> dict[str, Any]:
+    """The state dict of one of torchvision's models.
+
+    Args:
+        name: The model's name.
+        weights: Its weights, as `torchvision.models.get_model` takes them.
+    """
+    import torchvision
+
+    try:
+        return torchvision.models.get_model(name, weights=weights).state_dict()
+    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise loading_failed(name, error) from error

@@ -1,6 +1,5 @@
 """Models that recipes build: two small ones of our own, and those of torchvision, timm and Hugging Face by name."""
 
-import pickle
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from qat.support.errors import ConfigError, first_line, require_one_of
 from qat.tasks.huggingface import load_config
-from qat.tasks.libraries import loading_failed, optional_library
+from qat.tasks.libraries import loading_failed, optional_library, torchvision_state
 
 
 def _conv(inputs: int, outputs: int, stride: int = 1, kernel: int = 3) -> nn.Sequential:
@@ -144,10 +143,7 @@ def torchvision_model(
     model = torchvision.models.get_model(name, num_classes=num_classes, **(options or {}))
     if not pretrained:
         return model
-    try:
-        loaded = torchvision.models.get_model(name, weights=weights).state_dict()
-    except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise loading_failed(name, error) from error
+    loaded = torchvision_state(name, weights)
     state = model.state_dict()  # Changed in place, to keep the layers' versions that it carries.
     categories = len(weights.meta["categories"])
     misfits = [key for key in state.keys() ^ loaded.keys() if not key.lower().startswith("aux")]

@@ -11,7 +11,7 @@ from qat.support.errors import ConfigError, DataError
 from qat.support.quiet import quietly
 from qat.tasks.data import SplitData
 from qat.tasks.huggingface import load_tokenizer, name_for_report
-from qat.tasks.readers.tables import read_text
+from qat.tasks.readers.tables import read_text, text_files
 
 #: A tokenizer takes about a hundred times a text's size in memory, so it gets this many characters at a time.
 _PIECE = 1 << 18
@@ -60,8 +60,8 @@ class PlainText(SplitData):
         return torch.cat([*pieces, torch.tensor(ends, dtype=torch.long)])
 
     def _blocks(self, path: Path, tokenizer: Any, fewest: int) -> Tensor:
-        files = sorted(each for each in path.rglob("*") if each.suffix.lower() == ".txt") if path.is_dir() else [path]
-        tokens = torch.cat([torch.empty(0, dtype=torch.long), *(self._tokens(file, tokenizer) for file in files)])
+        by_file = (self._tokens(file, tokenizer) for file in text_files(path))
+        tokens = torch.cat([torch.empty(0, dtype=torch.long), *by_file])
         if (count := len(tokens) // self.block_length) < fewest:
             raise DataError(
                 f"{path} has {len(tokens)} tokens, and {fewest * self.block_length} are needed. "

@@ -14,7 +14,7 @@ from qat.engine.intercept.places import Place
 from qat.engine.planning.plan import Plan
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.capture import flat_call, hidden_inputs, input_uses
-from qat.exporting.capture.declared_axes import Axes, Axis, assume_relations
+from qat.exporting.capture.declared_axes import Axes, assume_relations
 from qat.exporting.capture.detection import traceable_detection
 from qat.exporting.capture.dynamic_shapes import Dimension, fresh
 from qat.exporting.capture.failures import exporting
@@ -196,14 +196,8 @@ def _sort_guards(captured: Captured, guards: list[Guard], names: dict[Any, str])
         if not formula.is_Symbol:  # One input's size follows from others, as a mask's does from past and new tokens.
             add(Guard(None, Place(), is_branch=True), formula, name)
     for at, name in captured.free.items():
-        axis = captured.declared[at]
-        bounds: list[Any] = [["ge", name, axis.least]] * (axis.least > 1) + [["le", name, axis.most]] * (
-            axis.most < Axis().most
-        )
-        bounds += [["eq", ["mod", name, axis.remainder[0]], axis.remainder[1]]] * (axis.remainder[0] > 1)
-        captured.enforced += [
-            each for bound in bounds if (each := Guard(bound, Place(), True)) not in captured.enforced
-        ]
+        bounds = (Guard(bound, Place(), True) for bound in captured.declared[at].bounds(name))
+        captured.enforced += [each for each in bounds if each not in captured.enforced]
     # The other guards are about sizes that come from values, which the graph checks as it runs.
     for guard in sorted(guards, key=lambda guard: not guard.is_branch):
         if guard.condition.free_symbols <= symbols:

@@ -31,6 +31,15 @@ class Axis(NamedTuple):
     #: What it leaves over when it is divided by the first number, as `32 * Dim(...)` says.
     remainder: tuple[int, int] = (1, 0)
 
+    def bounds(self, name: str) -> Iterator[Any]:
+        """What was declared of the size called `name`, as conditions for the file."""
+        if self.least > 1:
+            yield ["ge", name, self.least]
+        if self.most < _UNBOUNDED:
+            yield ["le", name, self.most]
+        if self.remainder[0] > 1:
+            yield ["eq", ["mod", name, self.remainder[0]], self.remainder[1]]
+
 
 Axes = Mapping[Dimension, Axis]
 

@@ -45,13 +45,8 @@ def judge(file: OpenFile, example: Example, validated: Example | None, limits: L
     if not found and is_given and not file.runtime.image_by_image:
         raise ConfigError("max_error= cannot apply: the outputs have other shapes in float. Give a task metric.")
     if not found:
-        return Quality(
-            None,
-            [],
-            []
-            if has_metric and not is_given
-            else [_UNJUDGED.format("its outputs cannot be compared" if sources else "there are no real samples")],
-        )
+        reason = "its outputs cannot be compared" if sources else "there are no real samples"
+        return Quality(None, [], [] if has_metric and not is_given else [_UNJUDGED.format(reason)])
     worst = max(found, key=lambda distance: distance["error"])
     whose = "the original model's" if against_original else "that of the same weights in float"
     text = f"{worst['output']!r} is {worst['error']:.0%} away from {whose}, on {worst['on']}"

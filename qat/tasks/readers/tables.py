@@ -132,6 +132,11 @@ def _json_lines(text: str, columns: Sequence[Column]) -> Iterator[Row]:
         yield line, ["" if record[_key(column)] is None else str(record[_key(column)]) for column in columns]
 
 
+def text_files(path: Path) -> list[Path]:
+    """The file itself, or all `.txt` files under a folder."""
+    return sorted(each for each in path.rglob("*") if each.suffix.lower() == ".txt") if path.is_dir() else [path]
+
+
 def read_text(path: Path, encoding: str = "utf-8-sig", setting: str | None = "data.encoding") -> str:
     """`setting` is the name under which the user can give another encoding."""
     try:
