@@ -7,8 +7,17 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from nets import relative_error, step, trainer
-from stored_data_writer import Mixer, Regressor, Tagger, regressor_callbacks, regressor_data, write_images
+from nets import relative_error, sites, step, trainer
+from stored_data_writer import (
+    Gated,
+    Mixer,
+    Regressor,
+    Tagger,
+    nudged_net,
+    regressor_callbacks,
+    regressor_data,
+    write_images,
+)
 
 import qat
 from qat.cli.main import main
@@ -118,3 +127,28 @@ def test_a_run_folder_converts_evaluates_and_resumes_with_its_own_split(expected
 def test_the_files_name_no_machine():
     for file in filter(Path.is_file, VERSION_1.rglob("*")):
         assert not any(place in file.read_bytes() for place in (b"/tmp", b"/home", b"/root", b"site-packages")), file
+
+
+@pytest.mark.parametrize("settings", [{}, {"group_size": 32}], ids=["rows", "groups"])
+def test_version_4_checkpoints_keep_their_rounding_exactly_and_can_be_saved_again(settings):
+    state, x, y = torch.load(VERSION_1.with_name("version_4") / "nudged.pt")["groups" if settings else "rows"]
+    prepared = qat.prepare(nudged_net(), qat.QConfig.static(weight_bits=4, **settings), x)
+    prepared.load_state_dict(state)
+    for model in (prepared, qat.restore(nudged_net(), state), qat.restore(nudged_net(), prepared.state_dict())):
+        assert relative_error(model.eval()(x), y) < 1e-6
+
+
+def test_a_version_4_checkpoint_keeps_its_static_layer_behind_a_gate():
+    state, x, y = torch.load(VERSION_1.with_name("version_4") / "gated.pt")
+    for _ in range(2):
+        model = qat.prepare(Gated(), None, x)
+        assert sites(model)["down:linear"].status == "dynamic"
+        todays = model.state_dict()
+        model.load_state_dict(state)
+        assert sites(model)["down:linear"].status == "int8"
+        assert relative_error(model.eval()(x), y) < 1e-6
+        state = model.state_dict()
+    with pytest.raises(qat.QatError, match="another model, mapping"):
+        qat.prepare(Gated(), qat.QConfig.static(), x).load_state_dict(todays)
+    with pytest.raises(qat.QatError, match="another model, mapping"):
+        qat.prepare(Gated(), None, x).load_state_dict(qat.prepare(Gated(), qat.QConfig.static(), x).state_dict())

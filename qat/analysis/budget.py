@@ -2,10 +2,10 @@
 
 import bisect
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from qat.analysis.comparison import Comparison
 from qat.analysis.fused_ops import float_rules, fused_ops_of
 from qat.engine.planning.plan import Plan
 
@@ -21,12 +21,14 @@ class Unit:
 
     rules: tuple[Rule, ...]
     weights: int
+    #: The names of its ops.
+    ops: tuple[str, ...] = ()
 
 
-def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
-    """Groups the ops that share a rule or a weight into units, the most sensitive first."""
+def ranked_units(plan: Plan, ranking: Sequence[str]) -> list[Unit]:
+    """Groups the named ops that share a rule or a weight into units, in the order of their first."""
     rules, by_name = float_rules(plan), {op.head.name: op for op in fused_ops_of(plan)}
-    ops = [by_name[name] for name in comparison.ranking]
+    ops = [by_name[name] for name in ranking]
     names = {op.head.id: {site.layer.weight or site.name for site in op.layers if site.layer} for op in ops}
     units = []
     while ops:
@@ -36,7 +38,9 @@ def ranked_units(plan: Plan, comparison: Comparison) -> list[Unit]:
             linked = [s for s in ops if rules[s.head.id] == rules[id] or names[s.head.id] & names[id]]
             members += linked
             ops = [op for op in ops if op not in linked]
-        units.append(Unit(tuple(dict.fromkeys(rules[m.head.id] for m in members)), sum(m.weights for m in members)))
+        sizes = {site.layer.weight: math.prod(site.layer.shape) for m in members for site in m.layers if site.layer}
+        own_rules = tuple(dict.fromkeys(rules[m.head.id] for m in members))
+        units.append(Unit(own_rules, sum(sizes.values()), tuple(m.head.name for m in members)))
     return units
 
 

@@ -22,12 +22,13 @@ from qat.engine.prepare import unwrapped
 from qat.engine.simulation.handler import LayerOutput, Memory, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation, simulation_of
+from qat.engine.simulation.weighted import entry_scales, simulated_weight
 from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.interface.signature import Record
 from qat.exporting.write import write_candidate
 from qat.numerics.activations import as_observed
 from qat.numerics.grid import SCALE
-from qat.numerics.weights import entry_scales, fake_float16, fake_quantize_weight
+from qat.numerics.weights import per_row
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
@@ -101,12 +102,15 @@ class _Probing(Wrapper):
         noise = self.noises["weight", site.id]
         if noise.values or site.layer is None:
             return
-        weight, _, scale, *_ = self.quantizing.operands(site, weight, bias, folds)
-        if scale is None:
-            noise.add(fake_float16(weight), weight)
-        else:
-            spec = site.layer.spec
-            noise.add(fake_quantize_weight(weight, scale, spec), weight, entry_scales(weight, scale, spec))
+        operands = self.quantizing.operands(site, weight, bias, folds)
+        # Against the model's own weight, as a nudged one lies close to the grid by design.
+        exact = self.quantizing.equalized(site, weight)
+        if folds and (affine := self.quantizing.batch_norm_affine(site, folds)) is not None:
+            exact = exact * per_row(affine[0], exact)
+        rounded = simulated_weight(site.layer, operands._replace(factors=None))
+        noise.add(rounded, exact)
+        if operands.scale is not None:
+            noise.add_clipped(rounded, operands.weight, entry_scales(site.layer, operands))
 
 
 class _Tapped(nn.Module):

@@ -26,8 +26,8 @@ class _Alone(Wrapper):
     """Quantizes one op, and leaves all others in float."""
 
     def __init__(self, op: FusedOp, simulation: Simulation) -> None:
-        # Bias corrections are left out: they also offset the errors of earlier ops, which run in float here.
-        super().__init__(Quantizing(simulation, corrections={}))
+        # Roundings and bias corrections also offset the errors of earlier ops, which run in float here.
+        super().__init__(Quantizing(simulation, fitted=False))
         self.head, self.quantizers = op.head, set(op.quantizers)
 
     def fuses_relu(self, quantizer: int) -> bool:

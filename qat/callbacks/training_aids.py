@@ -20,7 +20,8 @@ from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.overriding import overriding
-from qat.tuning.distillation import Teacher, distance
+from qat.support.preserve import RandomState
+from qat.tuning.distillation import Teacher
 from qat.tuning.oscillation import OscillationFreezer
 
 
@@ -120,9 +121,10 @@ class Tuner:
             self.calibrator.calibrate_on_call(self.simulation, scope, call)
         if not (self.distills and self.teacher and torch.is_grad_enabled()):
             return run()
-        target = self.teacher.predict(call, scope.name, scope.method)
+        with self.teacher.like_student(RandomState(self.simulation.root)):
+            target = self.teacher.predict(call, scope.name, scope.method)
         output = run()
-        self.losses.append(distance(output, target))
+        self.losses.append(self.teacher.between(output, target, call, scope.name))
         if self.share == 1 and scope.key == "":
             raise _Distilled
         return output

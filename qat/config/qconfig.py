@@ -83,7 +83,7 @@ class Weights:
     limits: tuple[int, int] | None = None
     #: Whether calibration applies bias correction, which removes the mean error of each output channel.
     correct_bias: bool = True
-    #: Whether calibration chooses with GPTQ which way a small layer's weights round.
+    #: Whether calibration chooses with GPTQ which way each weight rounds.
     tune_rounding: bool = True
     #: Input channels per group. A group's scale is a whole multiple of its row's, so int8 kernels still apply.
     group_size: int | None = None
@@ -139,7 +139,7 @@ class QConfig:
 
     Args:
         scheme: `auto`, or the name of a preset.
-        activations: How inputs and outputs are quantized, under a static scheme.
+        activations: How inputs and outputs are quantized. A dynamic layer reads only its `equalize`.
         weights: How the weight is quantized.
         split_gates: Whether each gate of a recurrent layer has its own ranges, for its linear output and its weights.
         parts: The settings of those `PARTS` of a recurrent layer that do not inherit `activations`. None leaves a part
@@ -213,7 +213,7 @@ class QConfig:
             weight_observer: `current` (the absmax in each forward pass), `moving_average`, `min_max` or `learned`
                 (LSQ). The default is `learned` at 4 bits or fewer, and `current` above.
             correct_bias: Whether calibration removes the mean error of each output channel.
-            tune_rounding: Whether calibration rounds the weights of small layers with GPTQ.
+            tune_rounding: Whether calibration rounds the weights with GPTQ.
             split_gates: Whether each gate of a recurrent layer has its own ranges.
             **parts: A static qconfig, or None for float, for a value inside a recurrent layer: `linear_output`,
                 `sigmoid`, `tanh`, `cell_state` or `hidden_state`. The last cannot be float.
@@ -245,6 +245,7 @@ class QConfig:
     def dynamic(
         cls,
         *,
+        equalize: bool = Activations.equalize,
         weight_bits: int = Weights.bits,
         per_channel: bool = Weights.per_channel,
         group_size: int | None = None,
@@ -259,12 +260,13 @@ class QConfig:
         such kernel, so they get `weight_only`.
 
         Args:
+            equalize: Whether calibration may rescale the input's channels, so that small ones use more of the grid.
             weight_bits: From 2 to 8.
             per_channel: Whether a weight has a scale for each output channel, or one for the whole tensor.
             group_size: Gives each group of this many inputs its own scale. See `static`.
             weight_observer: How weight scales are found. See `static`.
             correct_bias: Whether calibration removes the mean error of each output channel.
-            tune_rounding: Whether calibration rounds the weights of small layers with GPTQ.
+            tune_rounding: Whether calibration rounds the weights with GPTQ.
             split_gates: Whether each gate of a recurrent layer has its own ranges.
 
         Example:
@@ -273,19 +275,21 @@ class QConfig:
         """
         tuned = {"correct_bias": correct_bias, "tune_rounding": tune_rounding}
         weights = _weights(weight_bits, weight_observer, per_channel=per_channel, group_size=group_size, **tuned)
-        return cls("dynamic", weights=weights, split_gates=split_gates)
+        return cls("dynamic", Activations(equalize=equalize), weights, split_gates)
 
     @classmethod
     def weight_only(cls, **weights: Any) -> "QConfig":
         """Integer weights and float arithmetic: a smaller file at float speed.
 
         Args:
-            **weights: The arguments of `dynamic`.
+            **weights: The arguments of `dynamic`, except `equalize`.
 
         Example:
             >>> import qat
             >>> qconfig = qat.QConfig.weight_only(weight_bits=4, group_size=32)
         """
+        if "equalize" in weights:
+            raise ConfigError("weight_only rounds no activation, so there is nothing to equalize. Leave equalize out.")
         return replace(cls.dynamic(**weights), scheme="weight_only")
 
     @classmethod

@@ -7,6 +7,7 @@ from torch import nn
 from qat.config.runtimes import RUNTIMES
 from qat.engine.planning.plan import Layer, Plan, Site
 from qat.engine.simulation.simulation import Simulation, simulation_of
+from qat.numerics.activations import Factors
 
 COLUMNS = ("site", "runs as", "weight", "ranges", "rule", "note")
 
@@ -28,6 +29,12 @@ def _weight(site: Site) -> str:
     return f"{lowest}..{highest} per {unit}"
 
 
+def _equalization(factors: Factors | None) -> str:
+    if factors is None or factors.outliers is None:
+        return "" if factors is None else " equalized"
+    return f" equalized ({len(factors.outliers)} outlier{'s' * (len(factors.outliers) > 1)} in float)"
+
+
 def how_sites_run(plan: Plan, runtime: str) -> dict[int, str]:
     """Each site's status, unless the runtime has no int8 kernel for it."""
     in_float = plan.on_float_kernels(RUNTIMES[runtime].kernels)
@@ -44,13 +51,15 @@ def plan_rows(simulation: Simulation) -> list[tuple[str, ...]]:
         quantizer = simulation.plan.quantizers[index]
         bounds = f" [{low[index] + 0:.3g}, {high[index]:.3g}]" if seen[index] else ""
         skips = f" ({skipped[quantizer.name]} updates skipped)" if quantizer.name in skipped else ""
-        equalized = " equalized" if index in simulation.adjustments.factors else ""
+        equalized = _equalization(simulation.adjustments.factors.get(index))
         return f"{side} {quantizer.spec.steps.bit_length()} bit{bounds}{equalized}{skips}"
 
     rows: list[tuple[str, ...]] = []
     runs_as = how_sites_run(simulation.plan, simulation.plan.runtime)
     for site in simulation.plan.sites:
         ranges = [shown("in", entry.quantizer) for entry in site.inputs if entry.own]
+        if (own := simulation.adjustments.own_factors.get(site.id)) is not None:
+            ranges.append(f"in 8 bit{' by token' * own.by_token}{_equalization(own)}")
         ranges += [shown("gate", index) for index in site.gate]
         ranges += [] if site.output is None else [shown("out", site.output)]
         rows.append((site.name, runs_as[site.id], _weight(site), ", ".join(ranges), site.rule, site.note))

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -10,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import Phase
-from qat.engine.planning.plan import BY_MAPPING, SLOWER_IN_INT8, Plan
+from qat.engine.planning.plan import BY_MAPPING, READS_A_GATE, SLOWER_IN_INT8, Plan
 from qat.engine.simulation import learned_ranges
+from qat.engine.simulation.adjustments import IS_SET, VALUE, Adjustments
 from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
 from qat.support.errors import CheckpointError, first_line
 from qat.support.torch_private import before_loading
@@ -19,9 +22,11 @@ from qat.support.torch_private import before_loading
 #: Version 2 added the plan's `caching` and each site's `fused_into`.
 #: Version 3 added `original`, a column of the ranges, and the plan's fields from `passing_ops` on.
 #: Version 4 added the plan's `traced_in_eval` and `merged_adapters`.
-FORMAT_VERSION = 4
+#: Version 5 moved the nudges out of `adjustments`, added rows to that, and added the plan's `knows_gates`.
+FORMAT_VERSION = 5
 PREFIX = "_qat."
 _SITES_SINCE_VERSION_3 = ("einsum", "tensordot", "baddbmm")
+_OTHER_MODULES = "The checkpoint is from a model with other modules. Build the model that it is from."
 _SWITCHES = ("observe", "fake_quant", "freeze_bn")
 
 
@@ -41,10 +46,12 @@ def save(simulation: Simulation) -> dict[str, Tensor]:
     Each key is also an attribute of the simulation, since torch's distributed checkpoints look it up there.
     """
     simulation.range_updates.settle()
+    simulation.adjustments.catch_up()
     return {
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
         "ranges": simulation.ranges.state.detach(),
         "adjustments": simulation.adjustments.state.detach(),
+        "nudges": simulation.adjustments.nudges,
         "phases": phases_tensor(simulation),
         "original": simulation.original.flags(),
     }
@@ -55,6 +62,28 @@ def _migrate_from_version_1(plan: dict[str, Any]) -> None:
     ids = {f"into {site['name']}": site["id"] for site in plan["sites"]}
     for site in plan["sites"]:
         site["fused_into"] = ids[site["note"]] if site["status"] == "fused" else None
+
+
+def _migrate_nudges(adjustments: Adjustments, earlier: Tensor) -> dict[str, Tensor]:
+    """Before version 5, the nudges were floats at the end of the adjustments, and only small layers had them."""
+    users = Counter(site.layer.weight for site in adjustments.plan.sites if site.layer)
+    nudged = {
+        id: math.prod(layer.shape)
+        for id, layer in adjustments.tunable.items()
+        if len(layer.shape) in (2, 4) and layer.spec.per_channel and not layer.spec.group_size
+        if users[layer.weight] == 1 and math.prod(layer.shape) <= 40_000 and math.prod(layer.shape[1:]) <= 512
+    }
+    kept = 1 + sum(adjustments.plan.factor_groups) + sum(adjustments.correctable.values())
+    if len(earlier) != kept + sum(nudged.values()):
+        raise CheckpointError(_OTHER_MODULES)
+    state = torch.zeros_like(adjustments.state, device="cpu")
+    state[:kept] = earlier[:kept]
+    nudges = torch.zeros(len(adjustments.nudges), dtype=torch.float32 if earlier[kept:].any() else torch.int8)
+    for id, rows in zip(nudged, earlier[kept:].split(list(nudged.values())), strict=False):
+        if rows[0, IS_SET] > 0:
+            nudges[adjustments.nudge_spans[id]] = rows[:, VALUE] / rows[:, IS_SET]
+            state[adjustments.rows["nudge_units", id]] = 1.0
+    return {"adjustments": state, "nudges": nudges}
 
 
 def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
@@ -78,16 +107,18 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
 
 
 def _is_earlier_plan_of(earlier: Plan, plan: Plan) -> bool:
-    """Whether a release before version 3 made `earlier` from the same model and settings.
+    """Whether an earlier release made `earlier` from the same model and settings, and planned otherwise.
 
-    It knew fewer ops and fusions, so the two may differ in what they quantize, but not in how.
+    Before version 3 it knew fewer ops and fusions, so the two may differ in what they quantize. They may differ in how
+    only where `auto` now picks another scheme.
     """
     ours, theirs = plan.quantization(), earlier.quantization()
-    replanned = {site.name for site in plan.sites if site.note == SLOWER_IN_INT8}
+    new_reasons = {SLOWER_IN_INT8: bool(earlier.passing_ops), READS_A_GATE: not earlier.knows_gates}
+    replanned = {site.name for site in plan.sites if new_reasons.get(site.note)}
     rules, earlier_rules = ({s.name: (s.rule, s.note == BY_MAPPING) for s in each.sites} for each in (plan, earlier))
     calls, earlier_calls = ({(call.module, call.method) for call in each.calls} for each in (plan, earlier))
     return (
-        bool(earlier.passing_ops)
+        bool(earlier.passing_ops or replanned)
         and (earlier.roots, earlier_calls) == (plan.roots, calls)
         and all(rules.get(name, rule) == rule for name, rule in earlier_rules.items())
         and all(ours[name] == theirs[name] for name in (ours.keys() & theirs.keys()) - replanned)
@@ -109,13 +140,15 @@ def load(simulation: Simulation, stored: Mapping[str, Tensor]) -> None:
     if "original" not in stored:
         # Before version 3. Whether these weights were trained quantized is not known, and they usually were.
         stored = {**stored, "original": torch.tensor([1, 0]), "ranges": nn.functional.pad(stored["ranges"], (0, 1))}
-    states = {"ranges": simulation.ranges.state, "adjustments": simulation.adjustments.state}
+    adjustments = simulation.adjustments
+    if "nudges" not in stored:
+        stored = {**stored, **_migrate_nudges(adjustments, stored["adjustments"].cpu())}
+    states = {"ranges": simulation.ranges.state, "adjustments": adjustments.state, "nudges": adjustments.nudges}
     if len(stored["phases"]) != len(simulation.phases) or any(stored[k].shape != v.shape for k, v in states.items()):
-        raise CheckpointError("The checkpoint is from a model with other modules. Build the model that it is from.")
+        raise CheckpointError(_OTHER_MODULES)
     with torch.no_grad():
-        for key, tensor in states.items():
-            tensor.copy_(stored[key])
-    simulation.adjustments.read()
+        simulation.ranges.state.copy_(stored["ranges"])
+    adjustments.load(stored["adjustments"], stored["nudges"])
     simulation.ranges.discard()
     simulation.original.load(stored["original"])
     phases = (Phase(*map(bool, switches)) for switches in stored["phases"].tolist())

@@ -17,7 +17,7 @@ class RoundedWeights:
 
     def __init__(self, simulation: Simulation) -> None:
         self.memory = {parameter.untyped_storage().data_ptr() for parameter in simulation.root.parameters()}
-        self.kept: dict[Any, tuple[Tensor, Tensor | None]] = {}
+        self.kept: dict[Any, tuple[weighted.Operands, Tensor, Tensor | None]] = {}
 
     def key(self, site: Site, call: LayerCall, folds: bool) -> Any:
         """None if the model computes the weight or the bias anew in each call."""
@@ -40,6 +40,9 @@ class Remembering(Quantizing):
         if key not in self.weights.kept:
             operands = self.operands(site, call.weight, call.bias, may_fold)
             weight, bias = weighted.simulated_weight(site.layer, operands), weighted.simulated_bias(operands)
-            self.weights.kept[key] = weight.detach(), bias if bias is None else bias.detach()
-        x = weighted.simulated_input(site.layer, call.input)
-        return LayerOutput(call.run(x, *self.weights.kept[key]), may_fold)
+            self.weights.kept[key] = (
+                operands._replace(weight=weight),
+                weight.detach(),
+                bias if bias is None else bias.detach(),
+            )
+        return LayerOutput(weighted.run_rounded(site.layer, call, *self.weights.kept[key]), may_fold)

@@ -21,6 +21,7 @@ from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation.handler import Handler, Quantize
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation
+from qat.engine.simulation.weighted import equalized_input, with_factors
 from qat.engine.tracing.op_facts import MASK_LEVEL
 from qat.exporting.capture import flat_call
 from qat.exporting.capture.detection import traceable_detection
@@ -29,7 +30,7 @@ from qat.exporting.capture.taps import CHOICE, Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
 from qat.exporting.remembering import Remembering, RoundedWeights
-from qat.numerics.activations import own_grid
+from qat.numerics.activations import Factors, own_grid, token_peaks
 from qat.numerics.grid import FLOOR, USEFUL_LOW
 from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
@@ -148,7 +149,7 @@ class _Comparing(Taps):
         if call is not None:
             off = _off(got, x, _AFTER_LAYER)
             if site.layer and site.status == "dynamic" and off.any():
-                off = _off(got, x, _AFTER_LAYER, _effect_of_ties(call, site.layer))
+                off = _off(got, x, _AFTER_LAYER, _effect_of_ties(call, site.layer, self.quantizing.input_factors(site)))
             share = _share(off)
         elif site.status not in ("int8", "dynamic"):
             share = _share(_off(got, x, _AFTER_FLOAT_OPS))
@@ -180,12 +181,14 @@ def _stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted:
     return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
-def _effect_of_ties(call: LayerCall, layer: Layer) -> Tensor:
+def _effect_of_ties(call: LayerCall, layer: Layer, factors: Factors | None) -> Tensor:
     """How far each result of a dynamic layer moves if the inputs that lie on a tie round the other way."""
-    scale = own_grid(call.input, layer.by_row)[0]
-    on_tie = ((call.input / scale).frac().abs() - 0.5).abs() < 2e-4
+    x, weight = equalized_input(call.input, factors), with_factors(call.weight, factors)
+    peaks = token_peaks(x) if factors is not None and factors.by_token else 1.0
+    scale = own_grid(x / peaks, layer.by_row)[0] * peaks
+    on_tie = ((x / scale).frac().abs() - 0.5).abs() < 2e-4
     # Rounding may raise a weight by half a level, which is at most half of its row's absmax.
-    bound = call.weight.abs() + call.weight.abs().amax(1, keepdim=True) / 2
+    bound = weight.abs() + weight.abs().amax(1, keepdim=True) / 2
     return (call.run(on_tie * scale, bound, None) - call.run(0 * call.input, bound, None)).abs()
 
 

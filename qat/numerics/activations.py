@@ -15,15 +15,32 @@ from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_gr
 from qat.numerics.straight_through import straight_through
 from qat.support.torch_private import is_view
 
+#: The factor of a channel that bypasses the grid. It is so large that the channel rounds to 0, and sets no range.
+BYPASSING = 2.0**40
+
 
 class Factors(NamedTuple):
-    """Equalization factors: per-channel multipliers of a grid's scale, each at most 1.
+    """Equalization factors: per-channel multipliers of a grid's scale, each at most 1 or else `BYPASSING`.
 
     `values` has shape (channels,), and `axis` is the activation's channel axis. The range is that of `x / values`.
     """
 
     values: Tensor
     axis: int
+    #: The indices of the channels that bypass the grid, if there are any. A layer multiplies those in float.
+    outliers: Tensor | None = None
+    #: For a dynamic layer: whether each token is divided by its absmax before it is rounded, and multiplied again.
+    by_token: bool = False
+
+    @classmethod
+    def of(cls, values: Tensor, axis: int, by_token: bool = False) -> "Factors":
+        outliers = (values > 2).nonzero()[:, 0]
+        return cls(values.clone(), axis, outliers if len(outliers) else None, by_token)
+
+    @property
+    def on_weights(self) -> Tensor:
+        """What the weights that read each channel are multiplied by."""
+        return self.values if self.outliers is None else self.values.index_fill(0, self.outliers, 0)
 
     def over(self, x: Tensor) -> Tensor:
         """The factors, shaped to broadcast over `x`."""
@@ -77,6 +94,10 @@ def own_grid(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:
     return affine_grid(*extremes, 255.0)
 
 
+def token_peaks(x: Tensor) -> Tensor:
+    return x.detach().abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+
+
 def round_to_own_grid(x: Tensor, by_row: bool = False) -> Tensor:
     """Dynamic quantization."""
     exact = x.float()
@@ -118,25 +139,8 @@ def _by_channel(x: Tensor, factors: Factors | None) -> tuple[Tensor, Tensor | No
     return flat(x).view(-1, channels, inner).detach(), factors.values[:, None].detach()
 
 
-class _StraightThrough(torch.autograd.Function):
-    """Gives already computed values the gradient of `x`, wherever the mask is set."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mask: Tensor, values: list[Tensor]) -> Tensor:
-        ctx.save_for_backward(masks.compact(mask))
-        ctx.strides = x.stride()
-        if values:
-            return values[0]
-        ctx.mark_dirty(x)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        return masks.masked(gradient, ctx.saved_tensors[0], ctx.strides), None, None
-
-
 class _Learned(torch.autograd.Function):
-    """Like `_StraightThrough`, and also gives `ends` the gradient of a learned range."""
+    """Like `masks.straight_through_where`, and also gives `ends` the gradient of a learned range."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, ends: Tensor, grid: Tensor, factors: Any, values: list[Tensor]) -> Tensor:
@@ -180,11 +184,11 @@ def fake_quantize(
     viewed, per_channel = _by_channel(x, factors)
     if overwrite and ends is None and not is_view(x):
         mask, found = _round_in_place(viewed, grid, per_channel)
-        return _StraightThrough.apply(x, flat(mask), []), found
+        return masks.straight_through_where(x, flat(mask), None), found
     values, mask, found = _round(viewed, grid, per_channel)
     if ends is not None:
         return _Learned.apply(x, ends, grid, factors, [shaped(values, x)]), found
-    return _StraightThrough.apply(x, flat(mask), [shaped(values, x)]), found
+    return masks.straight_through_where(x, flat(mask), shaped(values, x)), found
 
 
 def is_compiled() -> bool:

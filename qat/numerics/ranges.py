@@ -165,6 +165,11 @@ class Ranges:
         state[:, :SEEN] = torch.minimum(state[:, :SEEN], ends)
         state[:, CUT_LOW:OUTGROWN] = torch.where(typical > 0, 1 - ends / typical, 0).clamp(0, 1)
 
+    def set_peaks(self, index: int, peaks: Tensor) -> None:
+        """Gives a weight's rows these absmax values."""
+        state = self.state[self.rows(index)]
+        state[:, :SEEN], state[:, SEEN] = peaks[:, None], 1.0
+
     def none_seen(self) -> bool:
         """Whether no range has seen data. Fixed ranges do not count."""
         observed = self.settings[:, 2] == 0

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from qat.config.qconfig import Weights
-from qat.numerics.fast.compiled import Kernel, in_memory_order, shaped
+from qat.numerics.fast import masks
+from qat.numerics.fast.compiled import Kernel, flat, in_memory_order, shaped
 from qat.numerics.grid import BIAS_PEAK, MIN_SCALE, symmetric_scale, to_integers
 from qat.numerics.straight_through import straight_through
 
@@ -39,6 +40,16 @@ def _round_rows(rows: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) ->
     return (to_integers(rows.float(), scale, lowest, highest) * scale).to(rows.dtype)
 
 
+def _is_unclipped(exact: Tensor, rounded: Tensor, scales: Tensor) -> Tensor:
+    return (rounded.float() - exact.float()).abs() <= scales * 0.501
+
+
+def _round_and_mask_rows(rows: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
+    rounded = _round_rows(rows.float(), scale, lowest, highest)
+    return rounded.to(rows.dtype), torch.where(_is_unclipped(rows, rounded, scale[:, None]), 1.0, 0.0).to(torch.uint8)
+
+
+_round_and_mask = Kernel(_round_and_mask_rows)
 _peaks = Kernel(_row_peaks)
 _round = Kernel(_round_rows)
 
@@ -76,33 +87,43 @@ def per_group(values: Tensor, weight: Tensor, spec: Weights) -> Tensor:
     return per_input_channel.reshape(*weight.shape[:2], *[1] * (weight.dim() - 2))
 
 
-def entry_scales(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
-    """The scale of each entry of the weight, shaped to broadcast over it."""
+def entry_scales(weight: Tensor, scale: Tensor, spec: Weights, multiples: Tensor | None = None) -> Tensor:
+    """The scale of each entry of the weight, shaped to broadcast over it. By default no group is clipped."""
     if spec.group_size is None:
         return per_row(scale, weight)
-    return per_group(group_multiples(weight, scale, spec) * scale[:, None], weight, spec)
+    multiples = group_multiples(weight, scale, spec) if multiples is None else multiples
+    return per_group(multiples * scale[:, None], weight, spec)
 
 
-def fake_quantize_weight(weight: Tensor, scale: Tensor, spec: Weights, ends: Tensor | None = None) -> Tensor:
+def fake_quantize_weight(
+    weight: Tensor, scale: Tensor, spec: Weights, ends: Tensor | None = None, multiples: Tensor | None = None
+) -> Tensor:
     """Rounds a weight to its grid, with a straight-through gradient. `scale` has shape (output channels,).
 
     `ends` is (ranges, 2), and receives the gradient of learned scales as in LSQ (Esser et al. 2020, arXiv:1902.08153).
     Unlike the paper, we learn the scale's logarithm, and do not rescale its gradient by the layer's size.
     """
-    if spec.group_size is not None or spec.observer == "learned" or torch.compiler.is_compiling():
-        scales, exact = entry_scales(weight, scale, spec), weight.detach().float()
+    # The kernels take rows with one scale each. Whole groups of a matrix are such rows.
+    has_rows = spec.group_size is None or (weight.dim() == 2 and not weight.shape[1] % spec.group_size)
+    if ends is not None or not has_rows or torch.compiler.is_compiling():
+        scales, exact = entry_scales(weight, scale, spec, multiples), weight.detach().float()
         values = to_integers(exact, scales, *spec.integer_range) * scales
         if spec.observer == "learned":
-            unclipped = (values - exact).abs() <= scales * 0.501
-            weight = weight * unclipped  # A clipped weight passes no gradient.
+            weight = weight * _is_unclipped(exact, values, scales)  # A clipped weight passes no gradient.
         if ends is not None:
             learned = per_row(ends[:, 1].repeat_interleave(len(weight) // len(ends)), weight)
             weight = weight + (learned * (values - weight.detach())).to(weight.dtype)
         return straight_through(weight, values.to(weight.dtype))
     if in_memory_order(weight) is None:
         weight = weight.contiguous()
-    lowest, highest = (scale.new_full((), limit) for limit in spec.integer_range)
-    return straight_through(weight, shaped(_round(as_rows(weight), scale, lowest, highest), weight))
+    rows, limits = as_rows(weight), [scale.new_full((), limit) for limit in spec.integer_range]
+    if spec.group_size is not None:
+        multiples = group_multiples(weight, scale, spec) if multiples is None else multiples
+        rows, scale = rows.view(-1, spec.group_size).detach(), (multiples * scale[:, None]).flatten().detach()
+    if spec.observer != "learned" or not (weight.requires_grad and torch.is_grad_enabled()):
+        return straight_through(weight, shaped(_round(rows, scale, *limits), weight))
+    values, unclipped = _round_and_mask(rows, scale, *limits)
+    return masks.straight_through_where(weight, flat(unclipped), shaped(values, weight))
 
 
 def bias_integers(bias: Tensor, bias_scale: Tensor) -> Tensor:

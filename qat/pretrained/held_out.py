@@ -11,9 +11,9 @@ from qat.exporting.check.task import Task
 from qat.exporting.interface import detections
 from qat.support.examples import Example
 from qat.support.progress import tracked
-from qat.support.pytree import map_tensors, tensors_in
+from qat.support.pytree import map_tensors, named_tensors, tensors_in
 from qat.tuning.distillation import Teacher
-from qat.tuning.label_free import class_rows, real_tokens
+from qat.tuning.losses import class_rows, logits_path, real_tokens
 
 SAME_TOP, COSINE = "same top class", "cosine to float"
 #: The float model's results are kept up to this size. A language model's are larger, and are computed again.
@@ -59,6 +59,25 @@ class HeldOut:
                 got, wanted = (x - x.mean(1, keepdim=True) for x in (got, wanted))
             found[COSINE].append(torch.where((got == wanted).all(1), 1.0, F.cosine_similarity(got, wanted)))
         return {name: float(torch.cat(values).mean()) for name, values in found.items() if values}
+
+    @torch.no_grad()
+    def loss(self, model: nn.Module) -> float:
+        """The accuracy that the model is expected to lose, or 1 less the cosine if it has no known class scores.
+
+        The float model's probabilities stand in for labels. So a close call that changes costs next to nothing.
+        """
+        lost = []
+        for index, call in enumerate(self.calls):
+            expected = self._expected(index)
+            if (path := logits_path(self.teacher.model, expected)) is None:
+                return 1 - self(model)[COSINE]
+            got, wanted = (
+                class_rows(real_tokens(dict(named_tensors(each))[path], call))
+                for each in (call.placed_like(model)(model), expected)
+            )
+            chances = wanted.softmax(1)
+            lost.append(chances.amax(1) - chances.gather(1, got.argmax(1, keepdim=True))[:, 0])
+        return float(torch.cat(lost).mean())
 
     def task(self, replica: nn.Module) -> Task:
         scores = {"float": self(None), "simulated": self(replica)}

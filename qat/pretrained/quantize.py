@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from qat.analysis.export_with_reports import Reporting, export_explained, require_room
 from qat.config.limits import Limits
+from qat.config.mapping import QConfigMapping
 from qat.config.runtimes import RUNTIMES
 from qat.engine.copies import cpu_replica, plain_copy
 from qat.engine.prepare import prepare, unwrapped
@@ -19,16 +21,21 @@ from qat.exporting.interface import detections
 from qat.exporting.pipeline import Export, FailedCheck, Interface, rehearse
 from qat.exporting.report import Report
 from qat.pretrained.held_out import HeldOut
+from qat.pretrained.mixed_precision import Search, base_mapping
 from qat.pretrained.models import by_name
 from qat.pretrained.preprocessing import with_own_answers
 from qat.pretrained.samples import Calls, Reading, Samples, read_samples
 from qat.support.distributed import Ranks
 from qat.support.errors import ConfigError
+from qat.support.examples import Example
 from qat.support.preserve import keeping_random_state
 from qat.support.progress import stage, tracked
 from qat.tuning.calibration.calibrate import calibrate
 from qat.tuning.distillation import Teacher
 from qat.tuning.label_free import distill
+
+#: A search picks what does well on the held-out samples, so it needs more of them.
+_HELD_OUT_FOR_A_BUDGET = 4.0
 
 
 def quantize(
@@ -37,6 +44,7 @@ def quantize(
     path: str | os.PathLike[str],
     *,
     steps: int = 0,
+    budget: float | None = None,
     mapping: Any = None,
     runtime: str | None = None,
     target: str | None = None,
@@ -64,6 +72,8 @@ def quantize(
         path: The file to write. Its suffix picks the format.
         steps: How many steps to distil for after calibration. The weights that are best on the held-out samples are
             shipped, and those may be the calibrated ones.
+        budget: The most accuracy to lose, such as 0.01 for one point. Each layer then gets 4 bits, 8 bits or float, for
+            the smallest file within it. It is estimated on the held-out samples, from the float model's probabilities.
         mapping: A `QConfigMapping` or one qconfig, as in `qat.prepare`.
         runtime: The runtime to plan for. The default is the first of the file's format.
         target: The CPUs to export for, as in `qat.prepare`.
@@ -84,7 +94,7 @@ def quantize(
         >>> print(report)
     """
     reading = Reading(batch_size, calibration_samples, preprocess, text_column, max_length, encoding)
-    job = Quantization(Path(path), steps, mapping, runtime, target, generate, learning_rate, limits)
+    job = Quantization(Path(path), steps, mapping, runtime, target, generate, learning_rate, limits, budget)
     with keeping_random_state(), torch.inference_mode(False):
         own = plain_copy(unwrapped(model)) if isinstance(model, nn.Module) else by_name(os.fspath(model))
         return job.run(own if device is None else own.to(device), samples, reading)
@@ -103,11 +113,15 @@ class Quantization:
         generate: bool | None,
         learning_rate: float | None,
         limits: dict[str, Any],
+        budget: float | None,
     ) -> None:
         if not (isinstance(steps, int) and steps >= 0):
             raise ConfigError(f"steps={steps!r} is not allowed. Use a whole number from 0 up.")
         if learning_rate is not None and not (steps and learning_rate > 0):
             raise ConfigError(f"learning_rate={learning_rate} is for steps=N, and must be positive. Change either.")
+        if budget is not None and not (isinstance(budget, int | float) and 0 <= budget < 1):
+            raise ConfigError(f"budget={budget!r} is not allowed. Use a share below 1, such as 0.01 for one point.")
+        self.budget, mapping = budget, mapping if budget is None else base_mapping(mapping)
         self.path, self.steps, self.learning_rate, self.generate = path, steps, learning_rate, generate
         self.format, self.ranks = format_of(path), Ranks.all()
         planned = runtime or next(name for name in self.format.runtimes if RUNTIMES[name].kernels)
@@ -136,6 +150,7 @@ class Quantization:
                 "quantize takes a float model, and this one is prepared. Use qat.export, or qat.unprepare."
             )
         interface, ranks = self._interface(model.eval()), self.ranks
+        reading = reading if self.budget is None else replace(reading, held_out=_HELD_OUT_FOR_A_BUDGET)
         samples = read_samples(source, model, reading, self.format.fixes_sizes, self.steps * ranks.count)
         with stage("Reading the samples"):
             calls = range(ranks.rank, len(samples.calibration), ranks.count)
@@ -148,12 +163,18 @@ class Quantization:
         job = Export(model, "", samples.one.for_fp32_copy_of(model), self.limits, interface=interface)
         if self.steps:
             self._require_trainable(job, teacher)
-        calibrate(model, calibration)
+        held_out = HeldOut(teacher, samples.held_out)
+        if self.budget is None:
+            calibrate(model, calibration)
+        else:
+            model, entries["budget"] = self._search(teacher.model, samples, calibration, held_out).run(self.budget)
+            job = job._replace(replica=model)
+            teacher.take_student(model)
         del calibration
         if self.steps:
             entries["distillation"] = self._distill(model, teacher, samples)
         simulation_of(model).samples.calls = samples.held_out[:1]
-        job = job._replace(task=HeldOut(teacher, samples.held_out).task)
+        job = job._replace(task=held_out.task)
 
         def export() -> Report:
             reporting = Reporting(entries, _notes(entries))
@@ -163,6 +184,13 @@ class Quantization:
         if report.failures:
             raise FailedCheck(report)
         return report
+
+    def _search(self, plain: nn.Module, samples: Samples, calibration: list[Example], held_out: HeldOut) -> Search:
+        def calibrated(mapping: QConfigMapping) -> nn.Module:
+            trial = prepare(plain_copy(plain), mapping, samples.one, **self.plan_for)  # type: ignore[arg-type]
+            return calibrate(trial, calibration).eval()
+
+        return Search(self.mapping, self.format.suffix == ".onnx", calibrated, held_out.loss, calibration)
 
     def _require_trainable(self, job: Export, teacher: Teacher) -> None:
         if detections.are_detections(teacher.predict(job.example)):
@@ -181,6 +209,10 @@ class Quantization:
 def _notes(entries: dict[str, Any]) -> list[str]:
     counts = entries["samples"]
     notes = [f"It was calibrated on {counts['calibrated_on']} samples, and is scored on {counts['held_out']} others."]
+    if found := entries.get("budget"):
+        shares = ", ".join(f"{share:.0%} {kind}" for kind, share in found["share_of_weights"].items())
+        lost = f"{found['lost']:.2g}, of a budget of {found['allowed']:g}"
+        notes.append(f"Its weights are {shares}. It is expected to lose {lost}.")
     if (run := entries.get("distillation")) and run["kept_step"]:
         losses = f"from {run['loss_after_calibration']:.3g} to {run['loss']:.3g}"
         notes.append(f"Distillation took the loss on those {losses}, at step {run['kept_step']} of {run['steps']}.")

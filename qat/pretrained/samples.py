@@ -33,8 +33,8 @@ _LONGEST_SOUND, _BATCH_SIZE = 30.0, 16
 _CALIBRATED = {"images": 64, "texts": 128, "sounds": 16, None: 256}
 #: Images that come one to a batch are large.
 _LARGE_IMAGES = 16
-#: This share of the samples is held out, up to this share of what calibrates by default.
-_HELD_OUT, _HELD_OUT_OF_CALIBRATED = 0.2, 0.5
+#: This share of the samples is held out, up to `Reading.held_out`.
+_HELD_OUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Reading:
     text_column: str | int | None = None
     max_length: int | None = None
     encoding: str | None = None
+    #: The most to hold out, as a share of what calibrates by default.
+    held_out: float = 0.5
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "calibration_samples", "max_length"):
@@ -97,7 +99,7 @@ def _split(items: Sequence[Any], make: Callable[[Any], Example], size: int, usua
             f"There {'is one sample' if items else 'are no samples'}. Give at least two, and better {usual}."
         )
     items, size = random.Random(0).sample(items, len(items)), reading.batch_size or size
-    held = max(round(min(_HELD_OUT * len(items), _HELD_OUT_OF_CALIBRATED * usual)), 1)
+    held = max(round(min(_HELD_OUT * len(items), reading.held_out * usual)), 1)
     calibrated = list(items[held:][: reading.calibration_samples or usual])
     if isinstance(items[0], str):
         calibrated.sort(key=len, reverse=True)  # Texts of like length need little padding, which would count as data.
@@ -215,13 +217,13 @@ def _from_batches(batches: Iterable[Any], model: nn.Module, reading: Reading, mo
     for call in examples_in(batches, model, "quantize"):
         calls.append(map_tensors(Tensor.cpu, call))
         count += batch_size(call)
-        if count >= wanted * (1 + _HELD_OUT_OF_CALIBRATED) and len(calls) > most * (1 + _HELD_OUT) + 1:
+        if count >= wanted * (1 + reading.held_out) and len(calls) > most * (1 + _HELD_OUT) + 1:
             break
     if len(calls) == 1:
         return _from_rows(calls[0], reading)
     reading.refuse("the samples come in batches", "batch_size")
     share = len(calls) / count
-    in_batches = Reading(calibration_samples=math.ceil(wanted * share))
+    in_batches = Reading(calibration_samples=math.ceil(wanted * share), held_out=reading.held_out)
     samples = _split(calls, lambda some: some[0], 1, math.ceil(_CALIBRATED[None] * share), in_batches)
     parts = (calls, samples.calibration, samples.held_out)
     samples.entries["samples"] = dict(

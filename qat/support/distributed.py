@@ -28,6 +28,13 @@ def over_ranks(tensors: Iterable[Tensor], op: Any = dist.ReduceOp.SUM) -> None:
             tensor.copy_(piece.view_as(tensor))
 
 
+def from_first_rank(tensors: Iterable[Tensor]) -> None:
+    """Overwrites the tensors with rank 0's, where other hardware might have computed other last bits."""
+    for tensor in tensors if many_ranks() else ():
+        dist.broadcast(shared := tensor.contiguous(), src=0)
+        tensor.copy_(shared)
+
+
 @dataclass(frozen=True)
 class Ranks:
     """The processes that do a job together. Each must call the same methods in the same order.

@@ -36,21 +36,30 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+class RandomState:
+    """The present random state of Python, numpy, and torch on the CPU and on the model's devices."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self.python, self.numpy, self.cpu = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
+        devices = {p.device for p in (model.parameters() if model is not None else ()) if not (p.is_cpu or p.is_meta)}
+        self.devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def restore(self) -> None:
+        random.setstate(self.python)
+        numpy.random.set_state(self.numpy)
+        torch.set_rng_state(self.cpu)
+        for device, state in self.devices.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
 def keeping_random_state(model: nn.Module | None = None) -> Iterator[None]:
-    """Restores the random state of Python, numpy, torch on the CPU and the model's devices when the block ends."""
-    python_state, numpy_state = random.getstate(), numpy.random.get_state()
-    devices = {p.device for p in (model.parameters() if model is not None else ()) if not (p.is_cpu or p.is_meta)}
-    device_states = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-    cpu_state = torch.get_rng_state()
+    """Restores the `RandomState` when the block ends."""
+    state = RandomState(model)
     try:
         yield
     finally:
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
-        torch.set_rng_state(cpu_state)
-        for device, state in device_states.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        state.restore()
 
 
 def _layers(module: nn.Module) -> set[str]:

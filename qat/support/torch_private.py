@@ -47,6 +47,14 @@ def overloads_of(op: Any) -> list[Any]:
     return [packet, *(getattr(packet, name) for name in packet.overloads())] if hasattr(packet, "overloads") else [op]
 
 
+def written_by(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an aten op changes in place."""
+    if not op._schema.is_mutable:
+        return []
+    passed = {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
+    return [passed.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
 def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or getattr(function, "_name", str(function))
 

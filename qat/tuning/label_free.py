@@ -1,11 +1,10 @@
 """Quantization-aware training with no labels: the model learns to give what its float self gave."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat.config.qconfig import FEW_BITS
@@ -14,44 +13,13 @@ from qat.support.distributed import Ranks, over_ranks
 from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.progress import stage
-from qat.support.pytree import named_tensors
-from qat.tuning.distillation import Teacher, distance
+from qat.tuning.distillation import Teacher
 
 #: Adam's step, as a share of a weight's root mean square. Fewer bits leave more to make up for.
 _RELATIVE_RATE, _RELATIVE_RATE_AT_FEW_BITS = 1e-4, 2e-3
 _WARM_UP, _CHECKS = 0.1, 5
 #: A check that finds the model worse than after calibration undoes those steps, and multiplies the rates by this.
 _BACKING_OFF = 0.25
-
-
-def real_tokens(x: Tensor, call: Example) -> Tensor:
-    """Leaves the padding out of a result of (batch, tokens, features)."""
-    mask = call.kwargs.get("attention_mask")
-    if (answers := call.kwargs.get("decoder_input_ids")) is not None:
-        # An answer that has ended is filled up with one token.
-        is_filling = (answers == answers[:, -1:]).flip(1).cummin(1).values.flip(1)
-        mask = call.kwargs.get("decoder_attention_mask", F.pad(~is_filling[:, 1:], (1, 0), value=True))
-    is_by_token = isinstance(mask, Tensor) and x.dim() == 3 and mask.shape == x.shape[:2]
-    return x[mask.bool().to(x.device)] if is_by_token and mask is not None else x
-
-
-def class_rows(logits: Tensor) -> Tensor:
-    """(predictions, classes). A segmenter has its classes on axis 1."""
-    return (logits.movedim(1, -1) if logits.dim() > 3 else logits).flatten(0, -2).float()
-
-
-def loss_between(output: Any, target: Any, call: Example) -> Tensor:
-    """The KL divergence for what the model calls its logits, and the relative squared error for all else."""
-    got, expected = ({path: real_tokens(x, call) for path, x in named_tensors(each)} for each in (output, target))
-    if not isinstance(target, Mapping) or ("logits",) not in got or got["logits",].shape[-1] == 1:
-        return distance(got, expected, needs_gradient=False)
-    ours, theirs = (class_rows(each.pop(("logits",))).log_softmax(-1) for each in (got, expected))
-    loss = F.kl_div(ours, theirs, reduction="batchmean", log_target=True)
-    # What comes with logits is either a prediction too, as a detector's boxes are, or only a step on the way.
-    others = [path for path, x in got.items() if x.is_floating_point() and "hidden_state" not in str(path[0])]
-    if not others:
-        return loss
-    return loss + distance([got[path] for path in others], [expected[path] for path in others], needs_gradient=False)
 
 
 def _optimizer(model: nn.Module, learning_rate: float | None) -> torch.optim.Optimizer:
@@ -70,7 +38,7 @@ def _held_out_loss(model: nn.Module, teacher: Teacher, calls: Sequence[Example],
     total = torch.zeros(1, device=simulation_of(model).ranges.state.device)
     with torch.no_grad():
         for call in calls[ranks.rank :: ranks.count]:
-            total += loss_between(call.placed_like(model)(model), teacher.predict(call), call)
+            total += teacher.loss_on(call.placed_like(model)(model), call)
     over_ranks([total])
     return float(total) / len(calls)
 
@@ -108,7 +76,7 @@ def distill(
     with stage("Distilling", steps) as advance, torch.enable_grad():
         for step, index in zip(range(1, steps + 1), order[ranks.rank :: ranks.count], strict=False):
             call = calls[index]
-            loss = loss_between(call.placed_like(model)(model), teacher.predict(call), call)
+            loss = teacher.loss_on(call.placed_like(model)(model), call)
             if not loss.requires_grad:
                 raise ConfigError("No gradient leads from the model's outputs to its weights. Leave steps out.")
             loss.backward()

@@ -16,6 +16,10 @@ def _power(x: Tensor) -> float:
     return float(x.square().sum())
 
 
+def _count_clipped(error: Tensor, scale: Tensor) -> int:
+    return int(torch.count_nonzero(error.abs_() > 0.501 * scale))
+
+
 class Noise:
     """Accumulates the squared error of tensors against their references, and the references' own power."""
 
@@ -39,7 +43,11 @@ class Noise:
                 self.signal += signal
                 self.noise += noise
                 self.values += b.numel()
-                self.clipped += 0 if scale is None else int(torch.count_nonzero(error.abs_() > 0.501 * scale))
+                self.clipped += 0 if scale is None else _count_clipped(error, scale)
+
+    def add_clipped(self, rounded: Tensor, unrounded: Tensor, scale: Tensor) -> None:
+        """For values that were added against another reference than what was rounded."""
+        self.clipped += _count_clipped(rounded - unrounded, scale)
 
     @property
     def relative(self) -> float:

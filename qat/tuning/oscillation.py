@@ -9,8 +9,8 @@ from qat.config.qconfig import FEW_BITS
 from qat.engine.planning.plan import Site
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import simulation_of
+from qat.engine.simulation.weighted import entry_scales
 from qat.numerics.grid import to_integers
-from qat.numerics.weights import entry_scales
 
 #: The weight of the newest optimizer step in the moving averages.
 MOMENTUM = 0.02
@@ -63,7 +63,8 @@ class OscillationFreezer:
                 continue
             operands: Any = quantizing.operands(site, weight)
             factors = quantizing.equalized(site, torch.ones_like(weight))
-            scales = entry_scales(operands.weight, operands.scale, layer.spec) / factors
+            factors = torch.where(factors > 0, factors, 1.0)
+            scales = entry_scales(layer, operands) / factors
             offset = operands.weight / factors - weight  # Calibration's nudge.
             now = to_integers(weight + offset, scales, *layer.spec.integer_range)
             if name not in self.state:

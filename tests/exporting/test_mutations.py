@@ -266,7 +266,7 @@ def test_a_file_with_no_quantization_at_all_fails(bits, keeps_metadata, monkeypa
 
 
 @pytest.mark.parametrize("file", ["model.onnx", "model.pt2"])
-@pytest.mark.parametrize("lost", ["corrections", "nudges"])
+@pytest.mark.parametrize("lost", ["corrections", "roundings"])
 def test_a_file_that_has_lost_what_calibration_found_fails(lost, file, monkeypatch):
     from qat.exporting.capture.operands import Freezing
 
@@ -274,7 +274,7 @@ def test_a_file_that_has_lost_what_calibration_found_fails(lost, file, monkeypat
 
     def without(self, site, call, may_fold):
         with monkeypatch.context() as patch:
-            patch.setattr(self.quantizing if lost == "corrections" else self.quantizing.state.adjustments, lost, {})
+            patch.setattr(self.quantizing, lost, {})
             return start(self, site, call, may_fold)
 
     monkeypatch.setattr(Freezing, "layer", without)

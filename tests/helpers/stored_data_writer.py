@@ -141,5 +141,32 @@ def write_version_3():
     torch.save((x, net.eval()(x).detach()), "net.pt")
 
 
+def nudged_net():
+    """Its first layer has nudges, and its last is too wide for them in version 4."""
+    return nn.Sequential(nn.Conv2d(3, 33, 3), nn.BatchNorm2d(33), nn.ReLU(), nn.Flatten(), nn.Linear(528, 2))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def write_version_4():
+    """Only checkpoints changed in it."""
+    x, stored = torch.randn(64, 3, 6, 6).cumsum(2), {}
+    for name, settings in {"rows": {}, "groups": {"group_size": 32}}.items():
+        torch.manual_seed(0)
+        net = qat.prepare(nudged_net(), qat.QConfig.static(weight_bits=4, **settings), x)
+        stored[name] = qat.calibrate(net, [x]).state_dict(), x[:8].clone(), net.eval()(x[:8]).detach()
+    torch.save(stored, "nudged.pt")
+    x = torch.randn(8, 16, 8)
+    gated = qat.calibrate(qat.prepare(Gated(), None, x), [x]).eval()
+    torch.save((gated.state_dict(), x, gated(x).detach()), "gated.pt")
+
+
 if __name__ == "__main__":
-    {"1": write_all, "2": write_version_2, "3": write_version_3}[sys.argv[1]]()
+    {"1": write_all, "2": write_version_2, "3": write_version_3, "4": write_version_4}[sys.argv[1]]()

@@ -22,7 +22,7 @@ from qat.cli.main import main
 from qat.pretrained import models
 from qat.pretrained.samples import Reading, read_samples
 from qat.support.examples import Example
-from qat.tuning.label_free import real_tokens
+from qat.tuning.losses import real_tokens
 
 FOUR_BITS = qat.QConfig.static(weight_bits=4)
 

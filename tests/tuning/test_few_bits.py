@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 import qat
 from qat.engine.simulation.simulation import simulation_of
 from qat.numerics.activations import fake_quantize
-from qat.tuning.distillation import distance
+from qat.tuning.losses import distance
 
 FOUR_BITS = qat.QConfig.static(weight_bits=4)
 

@@ -27,6 +27,7 @@ def _qconfig(rule: Rule, defaults: Rule) -> QConfig | None:
         # Only a static recurrent layer has parts, so naming one asks for that.
         return replace(QConfig.static(**settings), scheme="static" if settings.keys() & PARTS else scheme)
     for_weights = settings.keys() & inspect.signature(QConfig.dynamic).parameters.keys()
+    for_weights -= {"equalize"} if scheme == "weight_only" else set()
     return getattr(QConfig, scheme)(**{key: settings[key] for key in for_weights})
 
 

@@ -88,7 +88,7 @@ def analyze(job: Job, config: Config) -> None:
         display.show_report(report)
         display.show_ranking(comparison)
         if config.budget is not None:
-            section, advice = _search(config, opened, report, ranked_units(simulation.plan, comparison), steps)
+            section, advice = _search(config, opened, report, ranked_units(simulation.plan, comparison.ranking), steps)
             with replacing(folder / "qconfig" / "analyzed.yaml") as file:
                 file.write_text(OmegaConf.to_yaml(escaped(section)), "utf-8")
             start = [f"init_from={config.checkpoint}"] if config.checkpoint else []

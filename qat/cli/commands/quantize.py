@@ -115,7 +115,7 @@ def _on_this_rank(job: Job, config: Config, cluster: Cluster | None) -> Report:
     preprocess = config.preprocess and targets.locate("preprocess", {"_target_": config.preprocess})
     texts = config.text_column, config.max_length, config.encoding
     reading = Reading(config.batch_size, config.calibration_samples, preprocess or None, *texts)
-    quantization = Quantization(path, config.steps, *settings, _limits(job, config))
+    quantization = Quantization(path, config.steps, *settings, _limits(job, config), config.budget)
     try:
         report = quantization.run(_model(config).to(device), config.samples, reading)
     except FailedCheck as error:

@@ -15,7 +15,7 @@ _CHECKING = (*_ON_A_CHECKPOINT, "export", "schedule.calibration_steps")
 TAKEN = {
     "quantize": (
         *("model", "init_from", "qconfig", "export", "output", "samples", "steps", "learning_rate", "batch_size"),
-        *("calibration_samples", "preprocess", "text_column", "max_length", "encoding"),
+        *("calibration_samples", "preprocess", "text_column", "max_length", "encoding", "budget"),
         *("trainer.devices", "trainer.accelerator"),
     ),
     "train": (
@@ -29,7 +29,7 @@ TAKEN = {
 }
 #: The commands that train nothing accept these overrides, because they already behave that way.
 _TRUE_WITHOUT_TRAINING = ("logger=csv", "logger.wandb=disabled", "trainer=cpu", "trainer.accelerator=cpu")
-_WEIGHT_SETTINGS = {"scheme", *inspect.signature(QConfig.dynamic).parameters}
+_DYNAMIC_SETTINGS = {"scheme", *inspect.signature(QConfig.dynamic).parameters}
 
 
 def require_effect(job: Job, config: Config) -> None:
@@ -105,7 +105,9 @@ def _require_effect_without_training(job: Job, config: Config) -> None:
 def _used_by(scheme: str) -> set[str]:
     if scheme in ("float", "float16"):
         return {"scheme"}
-    return _WEIGHT_SETTINGS if scheme in ("dynamic", "weight_only") else set(Rule.model_fields)
+    if scheme == "weight_only":
+        return _DYNAMIC_SETTINGS - {"equalize"}
+    return _DYNAMIC_SETTINGS if scheme == "dynamic" else set(Rule.model_fields)
 
 
 def rules_in(section: QConfigs) -> Iterator[tuple[str, Rule]]:

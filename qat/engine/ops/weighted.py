@@ -60,6 +60,8 @@ class LayerCall:
         self.is_product = self.row.kind == "product"
         self.groups = arguments.get("groups", 1)
         self.input, stored, self.bias = stored_operands(arguments, left)
+        #: The input from before its quantizer, where some of its channels bypass that.
+        self.unrounded_input: Tensor | None = None
         self.contraction = contraction_of(arguments, left) if self.row.contracts else None
         if self.contraction is not None:
             self.input, self.weight, self.groups = (

@@ -74,6 +74,8 @@ class Layer:
     #: Whether a dynamic layer gives each row of its input a range of its own.
     by_row: bool = False
     coverage: Coverage | None = None
+    #: Whether it is dynamic, and calibration may equalize its input's channels.
+    equalize: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,10 @@ class Sweep:
 
 
 Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_range", "float"]
-#: The notes of an op that a rule leaves in float, and of a layer that the planner made `weight_only`.
+#: The notes of an op that a rule leaves in float, and of layers that the planner made `weight_only` or `dynamic`.
 BY_MAPPING = "the mapping says so"
 SLOWER_IN_INT8 = "int8 would be slower, with the conversions around it"
+READS_A_GATE = "it reads a gated product, whose size differs widely between tokens"
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,8 @@ class Plan:
     traced_in_eval: tuple[str, ...] = ()
     #: The LoRA layers that run with their adapters merged into the weight.
     merged_adapters: tuple[str, ...] = ()
+    #: False if it was made before format version 5, when `auto` made the layers behind a gated product static.
+    knows_gates: bool = False
 
     def rounded_layers(self) -> set[int]:
         """The sites whose result has a range, be it behind the ops that are fused into them."""

@@ -19,7 +19,18 @@ from qat.engine.planning.float_share import float_share
 from qat.engine.planning.fusion import Dataflow, Group
 from qat.engine.planning.off_limits import fixed_filters, near_singularities
 from qat.engine.planning.placement import Placement
-from qat.engine.planning.plan import SLOWER_IN_INT8, Call, Fold, Input, Layer, Plan, Quantizer, Site, Status
+from qat.engine.planning.plan import (
+    READS_A_GATE,
+    SLOWER_IN_INT8,
+    Call,
+    Fold,
+    Input,
+    Layer,
+    Plan,
+    Quantizer,
+    Site,
+    Status,
+)
 from qat.engine.planning.recurrent import plan_recurrence
 from qat.engine.planning.rules import Choice, Rules
 from qat.engine.planning.slower_in_int8 import slower_in_int8
@@ -53,7 +64,7 @@ def make_plan(
     if not kernels.supports_all_schemes:
         require_supported(graph, plan, runtime)
     plan = replace(plan, takes_gradients=graph.takes_gradients, runtime=runtime, traced_in_eval=graph.traced_in_eval)
-    return replace(plan, float_share=float_share(graph, plan, kernels))
+    return replace(plan, float_share=float_share(graph, plan, kernels), knows_gates=True)
 
 
 class _Planner:
@@ -116,17 +127,26 @@ class _Planner:
         """The layers that `auto` does not make static, each with its scheme and the reason."""
         schemes: dict[Node, tuple[Scheme, str]]
         schemes = dict.fromkeys(slower_in_int8(self.placement), ("weight_only", SLOWER_IN_INT8))
-        singular = set(near_singularities(self.graph)) if self.kernels.rounds_outputs else None
+        singular = set(near_singularities(self.graph)) if self.kernels.rounds_outputs else set()
         for head, group in self.flow.groups.items():
-            if singular is None or not (
-                head.weight and head in self.placement.static and self.choices[head.id].is_auto
-            ):
+            if not (head.weight and head in self.placement.static and self.choices[head.id].is_auto):
                 continue
+            is_lone_product = head.kind == "product" and self.placement.stands_alone(group)
             if group.tail in singular:
                 schemes[head] = "dynamic", "a static layer's result would be rounded, which can make infinities"
-            elif head.kind == "product" and self.placement.stands_alone(group):
+            elif is_lone_product and self.kernels.rounds_outputs:
                 schemes[head] = "dynamic", "between float ops, a static layer would convert twice"
+            elif is_lone_product and self._reads_gated_product(head):
+                schemes[head] = "dynamic", READS_A_GATE
         return schemes
+
+    def _reads_gated_product(self, layer: Node) -> bool:
+        """Whether its input is the product of two whole activations, as in a decoder's gated MLP."""
+        origins = self.flow.origins(layer.inputs[0])
+        if len(origins) != 1 or origins[0].name != "mul" or len(origins[0].shape) < 3:
+            return False
+        operands = [each for values in origins[0].inputs for each in self.flow.producers(values)]
+        return sum(not each.constant and each.shape == origins[0].shape for each in operands) == 2
 
     def _qconfig(self, node: Node) -> QConfig | None:
         return self.choices[node.id].qconfig
@@ -198,7 +218,9 @@ class _Planner:
                 fold, weight = self._fold(self.flow.groups[node]), node.weight
                 layout: Any = {"groups": weight.groups, "moves_channels": weight.moves_channels}
                 layout["coverage"] = weight.coverage
-                layout["by_row"] = self.kernels.dynamic_by_row and self._scheme(node) == "dynamic"
+                if self._scheme(node) == "dynamic":
+                    layout["by_row"] = self.kernels.dynamic_by_row
+                    layout["equalize"] = self._activations(node).equalize and not weight.left
                 layers[node] = Layer(name, weight.shape, self._scheme(node), spec, weight.left, fold, **layout)
         return layers
 

@@ -1,87 +1,189 @@
-"""What calibration finds besides ranges: equalization factors, bias corrections, and GPTQ's nudges to weights."""
+"""What calibration finds besides ranges: equalization factors, bias corrections, and how each weight rounds."""
 
+import copy
 import math
+import weakref
 from collections import Counter
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qat.engine.planning.plan import Layer, Plan, Site
 from qat.numerics.activations import Factors
+from qat.numerics.weights import per_row
 from qat.support.torch_private import version_of
 
 #: Columns of the state. As with ranges, dividing by IS_SET undoes what weight averaging does before it is set.
 VALUE, IS_SET = range(2)
-#: A nudge takes as much memory as its weight, so only small layers get one. They are also the ones that rounding hurts
-#: most.
-MOST_NUDGED_WEIGHTS, MOST_NUDGED_INPUTS = 40_000, 512
+#: `factors` are by group of quantizers. The others are by site, and `own_factors` are those of a dynamic layer's input.
+Part = Literal["factors", "corrections", "nudge_units", "multiples", "own_factors", "by_token"]
+_LARGEST_NUDGE = 127
 
 
-def _tunes_rounding(site: Site, layer: Layer) -> bool:
-    row, spec = site.weighted, layer.spec
-    assert row is not None
-    has_known_layout = row.kind == "product" or (row.is_usual_convolution and len(layer.shape) == 4)
-    is_small = math.prod(layer.shape) <= MOST_NUDGED_WEIGHTS and math.prod(layer.shape[1:]) <= MOST_NUDGED_INPUTS
-    return has_known_layout and is_small and spec.tune_rounding and spec.per_channel and spec.group_size is None
+class Rounding(NamedTuple):
+    """How calibration chose to round a weight."""
+
+    #: Whole numbers in the weight's shape. Times the unit of its row, each is what to add to a weight before rounding.
+    nudges: Tensor
+    units: Tensor
+    #: For a weight in groups: each group's scale, as a multiple of its row's.
+    multiples: Tensor | None
+
+    def applied_to(self, weight: Tensor) -> Tensor:
+        return torch.addcmul(weight, self.nudges, per_row(self.units, weight).to(weight.dtype))
+
+
+def plain_layers(plan: Plan) -> dict[int, Layer]:
+    """By site: the rounded layers that multiply, have their channels in the usual place and are not in a cell."""
+    inner = plan.recurrent_matrices()
+    sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
+    return {s.id: s.layer for s in sites if s.layer and s.layer.scheme != "float16" and not s.layer.moves_channels}
+
+
+def tunable_sites(plan: Plan) -> list[Site]:
+    """A weight that several layers multiply by keeps plain rounding, so that the file stores it once."""
+    layers = plain_layers(plan)
+    users = Counter(s.layer.weight for s in plan.sites if s.layer and s.weighted and s.weighted.kind != "lookup")
+    return [
+        site
+        for site in plan.sites
+        if (layer := layers.get(site.id)) and layer.spec.tune_rounding and users[layer.weight] == 1
+        if site.weighted and (site.weighted.kind == "product" or site.weighted.is_usual_convolution)
+    ]
+
+
+def _spans[Key](sizes: dict[Key, int], start: int = 0) -> dict[Key, slice]:
+    return {key: slice(start, start := start + size) for key, size in sizes.items()}
 
 
 class Adjustments:
-    """The factors, bias corrections and nudges of one model, stored in one flat tensor.
+    """The factors, bias corrections and nudges of one model.
 
     They apply only while fake quantization is on, so the model's weights and its float function stay as they are.
+    There is a nudge for each weight, so those are bytes in a tensor of their own. All else is in `state`.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        inner = plan.recurrent_matrices()
-        sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
-        layers = {site.id: site.layer for site in sites if site.layer and site.layer.scheme != "float16"}
-        layers = {id: layer for id, layer in layers.items() if not layer.moves_channels}
-        #: By site: the size of its bias correction, and below, that of its nudge.
+        self.plan, layers = plan, plain_layers(plan)
         self.correctable = {id: layer.shape[0] for id, layer in layers.items() if layer.spec.correct_bias}
-        users = Counter(site.layer.weight for site in sites if site.layer)
-        self.nudgeable = {
-            site.id: math.prod(layer.shape)
-            for site in sites
-            if (layer := layers.get(site.id)) and users[layer.weight] == 1 and _tunes_rounding(site, layer)
+        self.tunable = {site.id: layers[site.id] for site in tunable_sites(plan)}
+        dynamic = {id: layer.shape[1] for id, layer in layers.items() if layer.scheme == "dynamic"}
+        groups = {
+            id: layer.shape[0] * math.ceil(layer.shape[1] / layer.spec.group_size)
+            for id, layer in self.tunable.items()
+            if layer.spec.group_size
         }
-        #: The first row says whether the model was calibrated at all.
-        self.sizes = [1, *plan.factor_groups, *self.correctable.values(), *self.nudgeable.values()]
-        self.state = torch.zeros(sum(self.sizes), 2, dtype=torch.float32)
+        parts: dict[Part, dict[int, int]] = {
+            "factors": dict(enumerate(plan.factor_groups)),
+            "corrections": self.correctable,
+            "nudge_units": {id: layer.shape[0] for id, layer in self.tunable.items()},
+            "multiples": groups,
+            "own_factors": dynamic,
+            "by_token": dict.fromkeys(dynamic, 1),
+        }
+        sizes = {(part, key): size for part, each in parts.items() for key, size in each.items()}
+        #: The first row of `state` says whether the model was calibrated at all.
+        self.rows = _spans(sizes, start=1)
+        self.state = torch.zeros(1 + sum(sizes.values()), 2, dtype=torch.float32)
+        counts = {id: math.prod(layer.shape) for id, layer in self.tunable.items()}
+        self.nudge_spans, self.nudges = _spans(counts), torch.zeros(sum(counts.values()), dtype=torch.int8)
+        #: A lookup whose table is a tunable layer's weight, and that layer's site.
+        owners = {layer.weight: id for id, layer in self.tunable.items()}
+        self.tied_tables = {
+            site.id: owner
+            for site in plan.sites
+            if site.layer and (owner := owners.get(site.layer.weight, site.id)) != site.id
+            if site.layer.shape == self.tunable[owner].shape
+        }
+        self._copied_from: weakref.ref[Adjustments] | None = None
         self.read()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_copied_from": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Adjustments":
+        copied = memo[id(self)] = object.__new__(Adjustments)
+        vars(copied).update(copy.deepcopy(self.__getstate__(), memo), _copied_from=weakref.ref(self))
+        return copied
+
     def to(self, device: torch.device) -> None:
-        self.state = self.state.to(device)
+        self.state, self.nudges = self.state.to(device), self.nudges.to(device)
+        self.read()
+
+    def catch_up(self) -> None:
+        """Weight averaging writes to `state`. It would ruin bytes, so its copy takes those from the model."""
+        if self.version == version_of(self.state):
+            return
+        if (source := self._copied_from and self._copied_from()) and source.nudges.shape == self.nudges.shape:
+            self.nudges = source.nudges.to(self.state.device, copy=True)
         self.read()
 
     def read(self) -> None:
         """Unpacks the state into dicts, so that a forward pass knows what applies without waiting for the device."""
-        firsts = torch.tensor([0, *self.sizes[:-1]]).cumsum(0).to(self.state.device)
+        firsts = [0, *(rows.start for rows in self.rows.values())]
         self.calibrated, *is_set = (self.state[firsts, IS_SET] > 0).tolist()
         with torch.inference_mode(False):
-            pieces = (self.state[:, VALUE] / self.state[:, IS_SET]).split(self.sizes)[1:]
-            values = [piece.clone() if known else None for piece, known in zip(pieces, is_set, strict=True)]
-        #: Factors are by quantizer index. Corrections and nudges are by site id.
-        self.factors: dict[int, Factors] = {}
-        for index, quantizer in enumerate(self.plan.quantizers):
-            if quantizer.factors and (factors := values[quantizer.factors[0]]) is not None:
-                self.factors[index] = Factors(factors, quantizer.factors[1])
-        rest = iter(values[len(self.plan.factor_groups) :])
-        self.corrections = {site: each for site in self.correctable if (each := next(rest)) is not None}
-        self.nudges = {site: each for site in self.nudgeable if (each := next(rest)) is not None}
+            values = self.state[:, VALUE] / self.state[:, IS_SET]
+            found = {key: values[rows] for (key, rows), known in zip(self.rows.items(), is_set, strict=True) if known}
+            #: By quantizer index. The other dicts are by site id.
+            self.factors = {
+                index: Factors.of(found["factors", quantizer.factors[0]], quantizer.factors[1])
+                for index, quantizer in enumerate(self.plan.quantizers)
+                if quantizer.factors and ("factors", quantizer.factors[0]) in found
+            }
+            self.own_factors = {
+                id: Factors.of(x, -1, ("by_token", id) in found)
+                for (part, id), x in found.items()
+                if part == "own_factors"
+            }
+            self.corrections = {id: x.clone() for (part, id), x in found.items() if part == "corrections"}
+            self.roundings = {
+                id: self._rounding(id, units, found.get(("multiples", id)))
+                for (part, id), units in found.items()
+                if part == "nudge_units"
+            }
         self.version = version_of(self.state)
 
-    def set(self, factors: dict[int, Tensor], nudges: dict[int, Tensor], corrections: dict[int, Tensor]) -> None:
-        """Replaces everything. `factors` is by group, and the others by site."""
-        groups = (factors.get(group) for group in range(len(self.plan.factor_groups)))
+    def _rounding(self, site: int, units: Tensor, multiples: Tensor | None) -> Rounding:
+        nudges = self.nudges[self.nudge_spans[site]].view(self.tunable[site].shape)
+        return Rounding(nudges, units.clone(), None if multiples is None else multiples.view(len(units), -1).round())
+
+    def _put(self, part: Part, key: int, values: Tensor) -> None:
+        rows = self.state[self.rows[part, key]]
+        rows[:, VALUE], rows[:, IS_SET] = values.flatten(), 1.0
+        self.version = version_of(self.state)
+
+    def restart(self, factors: dict[int, Tensor], own_factors: dict[int, Factors]) -> None:
+        """Drops everything, and takes these factors: by group of quantizers, and by the site of a dynamic layer."""
         self.state.zero_()
-        values = (
-            self.state.new_ones(1),
-            *groups,
-            *map(corrections.get, self.correctable),
-            *map(nudges.get, self.nudgeable),
-        )
-        for rows, each in zip(self.state.split(self.sizes), values, strict=True):
-            if each is not None:
-                rows[:, VALUE], rows[:, IS_SET] = each, 1.0
+        self.state[0] = 1.0
+        with torch.inference_mode(False):
+            self.nudges = torch.zeros_like(self.nudges, dtype=torch.int8)
+        for group, values in factors.items():
+            self._put("factors", group, values)
+        for site, each in own_factors.items():
+            self._put("own_factors", site, each.values)
+            if each.by_token:
+                self._put("by_token", site, self.state.new_ones(1))
+        self.read()
+
+    def set_correction(self, site: int, correction: Tensor) -> None:
+        self._put("corrections", site, correction)
+        self.corrections[site] = correction
+
+    def set_rounding(self, site: int, offsets: Tensor, multiples: Tensor | None) -> None:
+        """`offsets` are what to add to the weight, with a row for each output channel."""
+        units = (offsets.abs().amax(1) / _LARGEST_NUDGE).clamp(min=1e-30)
+        self.nudges[self.nudge_spans[site]] = (offsets / units[:, None]).round_().flatten()
+        self._put("nudge_units", site, units)
+        if multiples is not None:
+            self._put("multiples", site, multiples)
+        self.roundings[site] = self._rounding(site, units, multiples)
+
+    def load(self, state: Tensor, nudges: Tensor) -> None:
+        """The nudges keep their type, as those from before format version 5 are floats."""
+        with torch.inference_mode(False), torch.no_grad():
+            self.state.copy_(state)
+            self.nudges = nudges.to(self.state.device, copy=True)
         self.read()

@@ -147,9 +147,12 @@ class ForwardPass(Walker):
         target = arguments.get("input") if in_place else None
 
         slots = arguments.slots() if site.inputs else []
+        unrounded = None
         for entry in site.inputs:
             if entry.slot < len(slots):
                 holder, key = slots[entry.slot]
+                factors = self.state.adjustments.factors.get(entry.quantizer)
+                unrounded = None if factors is None or factors.outliers is None else holder[key]
                 # A part's input comes from the caller, and not from the op that rounds it in the whole model.
                 rounds = entry.own or (self.reached is not None and entry.quantizer not in self.reached)
                 holder[key] = (handler.activation if rounds else handler.already_rounded)(entry.quantizer, holder[key])
@@ -161,7 +164,7 @@ class ForwardPass(Walker):
         else:
             if in_place and not op.fresh:
                 arguments.set("input", arguments.get("input").clone())  # The op's backward reads its result.
-            result = self._gated(site, arguments) if site.gate else self._compute(site, function, arguments)
+            result = self._gated(site, arguments) if site.gate else self._compute(site, function, arguments, unrounded)
             if site.output is not None:
                 memory: Memory = "shared"
                 if op.fresh:
@@ -176,7 +179,9 @@ class ForwardPass(Walker):
         is_equalized = site.inputs[0].quantizer in self.state.adjustments.factors
         return gated(site.op, arguments.get("input"), is_equalized, first, last)
 
-    def _compute(self, site: Site | None, function: Callable[..., Any], arguments: Arguments) -> Any:
+    def _compute(
+        self, site: Site | None, function: Callable[..., Any], arguments: Arguments, unrounded: Tensor | None = None
+    ) -> Any:
         if arguments.op.role == "batch_norm":
             return self._batch_norm(site, function, arguments)
         if arguments.op.role == "recurrent":
@@ -185,6 +190,7 @@ class ForwardPass(Walker):
             return self._unless_folded(site, function, arguments) if self.carried else arguments.call(function)
         fold = site.layer.fold
         call = LayerCall(function, arguments, site.layer.left)
+        call.unrounded_input = unrounded
         output, folded = self.handler.layer(site, call, may_fold=fold is not None and self._may_fold(fold))
         if folded and fold is not None:
             self.folded.add(fold.site)

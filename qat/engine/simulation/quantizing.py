@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,16 +42,15 @@ class Quantizing(Handler):
     Args:
         state: The prepared model's state.
         observing: Whether this pass collects extremes, and gives learned ranges a gradient.
-        corrections: Bias corrections by site, in place of those that calibration stored.
+        fitted: Whether calibration's roundings and bias corrections apply.
     """
 
-    def __init__(
-        self, state: QuantizationState, observing: bool = False, corrections: Mapping[int, Tensor] | None = None
-    ) -> None:
+    def __init__(self, state: QuantizationState, observing: bool = False, fitted: bool = True) -> None:
         self.state, self.index, self.phases = state, state.index, state.phases
         self.grids, self.scales = state.ranges.grids()
         self.factors = state.adjustments.factors
-        self.corrections = state.adjustments.corrections if corrections is None else corrections
+        self.corrections = state.adjustments.corrections if fitted else {}
+        self.roundings = state.adjustments.roundings if fitted else {}
         #: These differ only when activation checkpointing recomputes: that observes nothing, but needs gradients.
         self.observing = self.learning = observing
         #: By range: the (-min, max) of this pass.
@@ -120,6 +119,8 @@ class Quantizing(Handler):
         if self.observing and phase.observe and site.id in self.index.weight_entries:
             self._observe_weight(site, self.equalized(site, call.weight), self.batch_norm_affine(site, folds))
         if not phase.fake_quant:
+            if call.unrounded_input is not None:  # The quantizer may be another module's, and drop the outliers.
+                return LayerOutput(call.run(call.unrounded_input, call.weight, call.bias))
             return LayerOutput(call.run_in_float())
         operands = self.operands(site, call.weight, call.bias, folds)
         input_grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
@@ -140,19 +141,25 @@ class Quantizing(Handler):
             return constants.as_affine(layer.fold.steps, self.state.root, layer.shape[0])
         return weighted.batch_norm_affine(layer.fold, self.state.scopes[layer.fold.module].module)
 
-    def _input_factors(self, site: Site) -> Factors | None:
-        return self.factors.get(site.inputs[0].quantizer) if site.inputs else None
+    def input_factors(self, site: Site) -> Factors | None:
+        if site.inputs:
+            return self.factors.get(site.inputs[0].quantizer)
+        return self.state.adjustments.own_factors.get(site.id)
 
     def equalized(self, site: Site, weight: Tensor) -> Tensor:
         """The weight times the equalization factors of the layer's input."""
-        return weighted.with_factors(weight, self._input_factors(site))
+        return weighted.with_factors(weight, self.input_factors(site))
 
     def operands(
         self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False
     ) -> weighted.Operands:
         """The layer's weight and bias as they are about to be rounded, with their scales."""
+        ranges, adjustments = self.state.ranges, self.state.adjustments
+        owner = adjustments.tied_tables.get(site.id)
+        if owner in self.roundings and self.input_factors(self.index.active[owner]) is None:
+            # A table rounds as the layer that it is tied to, so that the file stores it once.
+            return self.operands(self.index.active[owner], weight)._replace(bias=None, bias_scale=None)
         assert site.layer is not None
-        ranges = self.state.ranges
         entry = self.index.weight_entries.get(site.id)
         observed = None if entry is None else ranges.bounds(ranges.rows(entry))
         # With an input of more than 8 bits the layer runs in float, so its bias needs no int32 grid.
@@ -161,12 +168,13 @@ class Quantizing(Handler):
         if (correction := self.corrections.get(site.id)) is not None:
             bias = (correction if bias is None else bias + correction).to(weight.dtype)
         affine = self.batch_norm_affine(site, folds)
-        nudge = self.state.adjustments.nudges.get(site.id)
+        factors, rounding = self.input_factors(site), self.roundings.get(site.id)
         operands = weighted.resolve(
-            site.layer, self.equalized(site, weight), bias, affine, folds, input_scale, observed, nudge
+            site.layer, weighted.with_factors(weight, factors), bias, affine, folds, input_scale, observed, rounding
         )
+        outliers = None if factors is None or factors.outliers is None else weight.index_select(1, factors.outliers)
         ends = self._learned_ends(entry, self.phases[site.module])
-        return operands._replace(factors=self._input_factors(site), ends=ends)
+        return operands._replace(factors=factors, ends=ends, outlier_weight=outliers)
 
     # Recurrent layers
 

@@ -14,6 +14,7 @@ from qat.engine.intercept.scope import Scope, scopes_for
 from qat.engine.intercept.torch_ao_switches import SwitchingApply
 from qat.engine.planning.plan import Plan
 from qat.engine.simulation import activation_checkpointing, learned_ranges
+from qat.engine.simulation.draws import Draws
 from qat.engine.simulation.forward import ForwardPass
 from qat.engine.simulation.handler import Handler
 from qat.engine.simulation.quantizing import Quantizing
@@ -23,6 +24,7 @@ from qat.numerics.fast.compiled import Kernel
 from qat.support.errors import ConfigError, QatError, first_line
 from qat.support.examples import Example
 from qat.support.gradients import differentiably
+from qat.support.preserve import RandomState
 from qat.support.torch_private import (
     AfterConversion,
     BatchNorm,
@@ -31,7 +33,6 @@ from qat.support.torch_private import (
     own_children,
     own_parameters,
     show_to_ddp,
-    version_of,
 )
 
 ATTRIBUTE = "_qat"
@@ -59,7 +60,7 @@ class Simulation(QuantizationState):
             helper = Scope(self, module, scopes[module].module, method)
             scopes[helper.key] = helper
         super().__init__(root, plan, scopes)
-        self.range_updates = RangeUpdates(self)
+        self.range_updates, self.draws = RangeUpdates(self), Draws()
         self._make_handler: Callable[[], Handler] | None = None
         self._interceptor: Interceptor | None = None
         self._scheduled = self._observes_in_eval = False
@@ -133,7 +134,9 @@ class Simulation(QuantizationState):
 
     def _run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observing = scope.module.training or self._observes_in_eval
+        random_state = None
         if not (torch.compiler.is_compiling() or in_func_transform()):
+            random_state = RandomState(self.root) if self.draws.are_wanted and torch.is_grad_enabled() else None
             self._catch_up(observing)
             if not self.samples.is_full and (observing or self.samples.is_calibrating) and scope.key == "":
                 self.samples.add(Example(args, kwargs))
@@ -142,7 +145,7 @@ class Simulation(QuantizationState):
         handler = Quantizing(self, observing) if self._make_handler is None else self._make_handler()
         run = functools.partial(ForwardPass(self, handler).run, scope)
         try:
-            return differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
+            output = differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
         except RuntimeError as error:
             if isinstance(error, QatError) or not in_func_transform():
                 raise
@@ -150,13 +153,15 @@ class Simulation(QuantizationState):
                 f"Fake quantization fails under torch.func's transforms ({first_line(error)}): {place_of(error)}. "
                 "Loop over the samples with torch.autograd.grad, or switch it off with qat.set_phase."
             ) from error
+        if random_state is not None:
+            self.draws.add(random_state, output, args, kwargs)
+        return output
 
     def _catch_up(self, observing: bool) -> None:
         """Reacts to what has happened to the model since its last forward pass."""
         activation_checkpointing.install()
         Kernel.training = torch.is_grad_enabled() and observing
-        if self.adjustments.version != version_of(self.adjustments.state):
-            self.adjustments.read()  # Weight averaging writes to the buffer.
+        self.adjustments.catch_up()
         self.range_updates.settle()
         if self.original.is_waiting and torch.is_grad_enabled() and self.quantizes:
             self.original.keep(self.root)

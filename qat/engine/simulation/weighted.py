@@ -4,12 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Fold, Layer
+from qat.engine.simulation.adjustments import Rounding
 from qat.numerics import weights
-from qat.numerics.activations import Factors, fake_quantize_dynamically
+from qat.numerics.activations import Factors, fake_quantize_dynamically, token_peaks
 from qat.numerics.batch_norm import as_affine
 from qat.numerics.fast import integer_forward
 from qat.numerics.grid import MIN_SCALE, affine_grid
@@ -26,6 +28,10 @@ class Operands(NamedTuple):
     factors: Factors | None = None
     #: The tensor that receives the gradient of learned scales.
     ends: Tensor | None = None
+    #: Each group's scale as a multiple of its row's, if calibration chose those.
+    multiples: Tensor | None = None
+    #: The float columns of the weight for the input's outlier channels, for which `weight` has zeros.
+    outlier_weight: Tensor | None = None
 
 
 def batch_norm_affine(fold: Fold, module: nn.Module) -> tuple[Tensor, Tensor]:
@@ -44,11 +50,17 @@ def weight_extremes(layer: Layer, weight: Tensor, gain: Tensor | None) -> Tensor
 
 
 def with_factors(weight: Tensor, factors: Factors | None) -> Tensor:
-    return weight if factors is None else weight * weights.per_input(factors.values, weight).to(weight.dtype)
+    return weight if factors is None else weight * weights.per_input(factors.on_weights, weight).to(weight.dtype)
 
 
 def without_factors(weight: Tensor, factors: Factors | None) -> Tensor:
     return with_factors(weight, factors and factors._replace(values=1 / factors.values))
+
+
+def entry_scales(layer: Layer, operands: Operands) -> Tensor:
+    """The scale of each entry of the weight, shaped to broadcast over it."""
+    assert operands.scale is not None
+    return weights.entry_scales(operands.weight, operands.scale, layer.spec, operands.multiples)
 
 
 def resolve(
@@ -59,7 +71,7 @@ def resolve(
     folds: bool,
     input_scale: Tensor | None,
     observed: tuple[Tensor, Tensor, Tensor] | None,
-    nudge: Tensor | None,
+    rounding: Rounding | None,
 ) -> Operands:
     """Applies the nudge and BN folding to a layer's weight and bias, and computes their scales.
 
@@ -75,11 +87,11 @@ def resolve(
         folds: Whether to fold that batch norm in this call.
         input_scale: The scale of the layer's int8 input. With it, the bias gets an int32 grid.
         observed: (low, high, seen) from the weight's observer. Without it, the scale comes from the present absmax.
-        nudge: GPTQ's offset to the weight, flattened.
+        rounding: What calibration chose for this weight.
     """
-    unfolded = weight
-    if nudge is not None:
-        weight = weight + nudge.view(layer.shape).to(weight.dtype)
+    unfolded, multiples = weight, None
+    if rounding is not None:
+        weight, multiples = rounding.applied_to(weight), rounding.multiples
     if affine is not None and folds:
         gain, shift = affine
         bias = (shift if bias is None else bias * gain + shift).to(weight.dtype)
@@ -104,16 +116,18 @@ def resolve(
             # Divide by BN's gain, so that rounding here equals rounding the folded weight. The cap keeps a channel
             # whose gamma is near 0 from rounding to all zeros, so that it can still learn.
             scale = torch.minimum(scale / magnitude, own_peaks).clamp(min=MIN_SCALE)
-        return Operands(weight, bias, scale)
+        return Operands(weight, bias, scale, multiples=multiples)
     scale = weights.weight_scale(peaks, layer.spec, layer.blocks, bias, input_scale)
-    return Operands(weight, bias, scale, None if input_scale is None else scale * input_scale)
+    return Operands(weight, bias, scale, None if input_scale is None else scale * input_scale, multiples=multiples)
 
 
 def simulated_weight(layer: Layer, operands: Operands) -> Tensor:
     """The fake-quantized weight, divided by the equalization factors again so that it fits the unscaled input."""
     if operands.scale is None:
         return weights.fake_float16(operands.weight)
-    weight = weights.fake_quantize_weight(operands.weight, operands.scale, layer.spec, operands.ends)
+    weight = weights.fake_quantize_weight(
+        operands.weight, operands.scale, layer.spec, operands.ends, operands.multiples
+    )
     return without_factors(weight, operands.factors)
 
 
@@ -122,14 +136,40 @@ def simulated_bias(operands: Operands) -> Tensor | None:
     return bias if bias is None or scale is None else weights.fake_quantize_bias(bias, scale)
 
 
-def simulated_input(layer: Layer, x: Tensor) -> Tensor:
+def equalized_input(x: Tensor, factors: Factors | None) -> Tensor:
+    """What a dynamic layer rounds. Files multiply, and so does this, to round the same way."""
+    return x if factors is None else x * (1 / factors.values).to(x.dtype)
+
+
+def simulated_input(layer: Layer, x: Tensor, factors: Factors | None) -> Tensor:
     """A dynamic layer rounds its input itself."""
-    return fake_quantize_dynamically(x, layer.by_row) if layer.scheme == "dynamic" and x.numel() else x
+    if layer.scheme != "dynamic" or not x.numel():
+        return x
+    if factors is None:
+        return fake_quantize_dynamically(x, layer.by_row)
+    x = equalized_input(x, factors)
+    if not factors.by_token:
+        return fake_quantize_dynamically(x, layer.by_row) * factors.on_weights.to(x.dtype)
+    peaks = token_peaks(x)
+    return fake_quantize_dynamically(x / peaks) * peaks * factors.on_weights.to(x.dtype)
+
+
+def with_outliers(output: Tensor, call: LayerCall, operands: Operands) -> Tensor:
+    """Adds the float product of the channels that bypass the input's grid."""
+    if operands.outlier_weight is None or operands.factors is None or operands.factors.outliers is None:
+        return output
+    x = call.input if call.unrounded_input is None else call.unrounded_input
+    return output + F.linear(x.index_select(-1, operands.factors.outliers), operands.outlier_weight)
 
 
 def simulate(layer: Layer, call: LayerCall, operands: Operands) -> Tensor:
     """The layer's output, computed in float from fake-quantized operands."""
-    return call.run(simulated_input(layer, call.input), simulated_weight(layer, operands), simulated_bias(operands))
+    return run_rounded(layer, call, operands, simulated_weight(layer, operands), simulated_bias(operands))
+
+
+def run_rounded(layer: Layer, call: LayerCall, operands: Operands, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`simulate`, given the results of `simulated_weight` and `simulated_bias`."""
+    return with_outliers(call.run(simulated_input(layer, call.input, operands.factors), weight, bias), call, operands)
 
 
 def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Tensor | None) -> Tensor | None:
@@ -145,11 +185,13 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
         or not (call.is_product or geometry)
         or call.groups > 1
         or layer.by_row
+        or (operands.factors is not None and operands.factors.by_token)
     ):
         return None
     if not integer_forward.worthwhile(x, weight, layer.spec.peak) or not (scale.sum() < math.inf):
         return None
     if grid is None:
+        x = equalized_input(x, operands.factors)
         grid = torch.stack(affine_grid(*torch.aminmax(x.detach()), 255.0))
         x = fake_quantize_dynamically(x)
     elif operands.factors is not None:
@@ -158,7 +200,7 @@ def on_int8_kernels(layer: Layer, call: LayerCall, operands: Operands, grid: Ten
         return None
     spec, limits = layer.spec, layer.spec.integer_range
     if spec.observer == "learned" or spec.group_size is not None:
-        weight = weights.fake_quantize_weight(weight, scale, spec, operands.ends)
+        weight = weights.fake_quantize_weight(weight, scale, spec, operands.ends, operands.multiples)
         limits = (-128, 127)
     output = integer_forward.integer_layer(x, codes, weight, scale, limits, simulated_bias(operands), geometry)
-    return call.finish_product(output)
+    return with_outliers(call.finish_product(output), call, operands)

@@ -40,9 +40,9 @@ class Rewrite:
         weight = (weight if self.as_product else weight.flip(*taps)).permute(0, *phases, 1, *taps).flatten(0, rank)
 
         def repeated(rows: Tensor | None) -> Tensor | None:
-            return None if rows is None else rows.repeat_interleave(math.prod(self.strides))
+            return None if rows is None else rows.repeat_interleave(math.prod(self.strides), dim=0)
 
-        rows: Any = {name: repeated(getattr(operands, name)) for name in ("bias", "scale", "bias_scale")}
+        rows: Any = {name: repeated(getattr(operands, name)) for name in ("bias", "scale", "bias_scale", "multiples")}
         factors = operands.factors
         if factors is not None and self.as_product:
             factors = factors._replace(values=factors.values.repeat_interleave(math.prod(self.kernel)))

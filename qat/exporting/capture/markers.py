@@ -15,6 +15,7 @@ from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall, swap_output_axis
 from qat.engine.planning.plan import Plan, Site
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
+from qat.engine.simulation.weighted import equalized_input, with_outliers
 from qat.exporting.capture.operands import Frozen
 from qat.exporting.capture.taps import CHOICE, Taps
 from qat.numerics.activations import round_to_own_grid
@@ -97,7 +98,7 @@ class Marking(Handler):
         frozen = self.frozen.layers[site.id, self.executions[site.id]]
         self.executions[site.id] += 1
         x, shape = call.input, frozen.operands.weight.shape
-        if frozen.operands.factors is not None:
+        if frozen.operands.factors is not None and site.inputs:
             # The weight has absorbed the factors, so this layer reads the input without them.
             divided = marker("Activation", [x], x.shape, quantizer=site.inputs[0].quantizer, absorbed=1)
             slope = 1 / frozen.operands.factors.over(x) if _is_differentiated(x) else None
@@ -114,6 +115,7 @@ class Marking(Handler):
         elif call.is_product and _is_differentiated(x):
             # The backward pass needs the weight too.
             if site.status == "dynamic":
+                x = equalized_input(x, frozen.operands.factors)
                 x = _WithSlope.apply(x, round_to_own_grid(x.detach(), frozen.layer.by_row), x.new_ones(()))
             bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
             output = call.run(x, marker("Weight", [], shape, **key), bias)
@@ -130,7 +132,7 @@ class Marking(Handler):
                 weight = swap_output_axis(weight, call.weight_axis, call.groups)
             bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
             output = call.run_stored(x, weight, bias)
-        return LayerOutput(output, frozen.folded)
+        return LayerOutput(with_outliers(output, call, frozen.operands), frozen.folded)
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         """One marker for the whole op, in float too: torch would unroll it over the example's length."""

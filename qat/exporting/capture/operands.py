@@ -13,11 +13,11 @@ from qat.engine.planning.plan import Layer, Site, Sweep
 from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation
-from qat.engine.simulation.weighted import Operands, simulate, without_factors
+from qat.engine.simulation.weighted import Operands, entry_scales, simulate, without_factors
 from qat.exporting.capture.convolutions import Rewrite, rewrite_of
 from qat.numerics.activations import Factors
 from qat.numerics.grid import to_integers
-from qat.numerics.weights import entry_scales, group_multiples, per_group
+from qat.numerics.weights import group_multiples, per_group
 from qat.support.torch_private import name_of
 
 
@@ -47,8 +47,10 @@ class FrozenLayer:
         """(the weight's integers, each group's multiple of its row's scale if there are groups). Both are fp32."""
         weight, scale, spec = self.operands.weight.detach().float(), self.operands.scale, self.layer.spec
         assert scale is not None
-        integers = to_integers(weight, entry_scales(weight, scale, spec), *spec.integer_range)
-        return integers, None if spec.group_size is None else group_multiples(weight, scale, spec)
+        integers = to_integers(weight, entry_scales(self.layer, self.operands), *spec.integer_range)
+        if spec.group_size is None or self.operands.multiples is not None:
+            return integers, self.operands.multiples
+        return integers, group_multiples(weight, scale, spec)
 
     def row_integers(self) -> Tensor:
         """The weight in units of its row's scale."""
@@ -133,9 +135,10 @@ class Freezing(Wrapper):
         operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
-        frozen = FrozenLayer(
-            site, site.layer, operands, may_fold, axis, plain=None if may_fold else call.weight.detach()
-        )
+        plain = None if may_fold else call.weight.detach()
+        if plain is not None and operands.factors is not None and operands.factors.outliers is not None:
+            plain = plain.index_fill(1, operands.factors.outliers, 0)
+        frozen = FrozenLayer(site, site.layer, operands, may_fold, axis, plain=plain)
         if (rewrite := rewrite_of(call, site.layer, self.written_as.get(site.id))) is not None:
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen

@@ -225,7 +225,13 @@ class Int8Lowering(FloatLowering):
             weight = _transposed(build, frozen, stored.floats(build))
             weight.meta[patterns.INT8] = False
             return build("MatMul", build.activation(x, frozen.site.inputs[0].quantizer), weight)
+        peaks = None
         if frozen.layer.scheme == "dynamic":
+            if (factors := frozen.operands.factors) is not None:
+                x = build("Mul", x, build.constant(1 / factors.values, name="factors"))
+            if factors is not None and factors.by_token:
+                peaks = build("ReduceMax", build("Abs", x), build.indices([-1]))
+                x = build("Div", x, peaks := build("Max", peaks, build.constant(torch.finfo().tiny, "f4")))
             quantized, input_scale, input_zero = build.node_outputs("DynamicQuantizeLinear", [x], 3)
         else:
             quantized, input_scale, input_zero = self._quantized(build, frozen.site.inputs[0].quantizer, x)
@@ -233,4 +239,5 @@ class Int8Lowering(FloatLowering):
         weight_zero = build.constant(torch.tensor(stored.zero, dtype=stored.dtype), name="zero")
         sums = build("Cast", build("MatMulInteger", quantized, weight, input_zero, weight_zero), to=_FLOAT)
         scale = stored.scale if frozen.layer.groups == 1 else stored.scale.view(frozen.layer.groups, 1, -1)
-        return build("Mul", sums, build("Mul", input_scale, build.constant(scale, name="scale")))
+        product = build("Mul", sums, build("Mul", input_scale, build.constant(scale, name="scale")))
+        return product if peaks is None else build("Mul", product, peaks)

@@ -18,7 +18,7 @@ from qat.exporting.pt2.equalization import Execution, absorb_factors
 from qat.exporting.pt2.marked import copy_of
 from qat.exporting.pt2.recurrent import run_recurrence
 from qat.exporting.pt2.taps import tap
-from qat.numerics.activations import round_to_own_grid
+from qat.numerics.activations import round_to_own_grid, token_peaks
 from qat.numerics.grid import HIGHEST, to_integers
 from qat.numerics.weights import per_row, to_float16
 
@@ -125,6 +125,12 @@ class FloatLowering(nn.Module):
 
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         dynamic = self.quantizes and layer.layer.scheme == "dynamic"
+        if (inverse_factors := self.kept((id(layer), "inverse factors"))) is not None:
+            x = x * inverse_factors
+        if dynamic and layer.operands.factors is not None and layer.operands.factors.by_token:
+            peaks, bias = token_peaks(x), self.bias(layer)
+            product = F.linear(self.on_own_grid(x / peaks, layer), self.weight(layer)) * peaks
+            return product if bias is None else product + bias
         x, weight = self.on_own_grid(x, layer) if dynamic else x, self.weight(layer)
         return F.linear(x, weight, self.bias(layer)) if layer.layer.groups == 1 else stacked_linear(x, weight)
 
@@ -141,6 +147,9 @@ class Int8Lowering(FloatLowering):
         layers = {key: replace(each, divisors=divisors.get(key, 1.0)) for key, each in captured.frozen.layers.items()}
         super().__init__(marked, captured, layers)
         self.grids = grids
+        for layer in layers.values():
+            if layer.layer.scheme == "dynamic" and layer.operands.factors is not None:
+                self.keep((id(layer), "inverse factors"), 1 / layer.operands.factors.values)
 
     def arrange(self, marked: fx.GraphModule, grids: list[list[float]]) -> None:
         """Rewrites the graph into the patterns that a runtime fuses. Inductor needs none."""

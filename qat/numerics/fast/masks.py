@@ -1,5 +1,7 @@
 """The mask of where gradients pass through fake quantization. A large one is saved as one bit per value."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -41,3 +43,25 @@ def masked(gradient: Tensor, mask: Tensor, strides: tuple[int, ...]) -> Tensor:
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)[:, None]
         passed = (_by_bits if ordinary else _apply_bits)(values.view(8, -1), mask, bits)
     return shaped(passed, gradient) if ordinary else gradient * passed.as_strided(gradient.shape, strides)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Gives already computed values the gradient of `x`, wherever the mask is set."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor, values: list[Tensor]) -> Tensor:
+        ctx.save_for_backward(compact(mask))
+        ctx.strides = x.stride()
+        if values:
+            return values[0]
+        ctx.mark_dirty(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return masked(gradient, ctx.saved_tensors[0], ctx.strides), None, None
+
+
+def straight_through_where(x: Tensor, mask: Tensor, values: Tensor | None) -> Tensor:
+    """`mask` is flat, in the order of the memory of `x`. Without `values`, `x` has been overwritten with them."""
+    return _StraightThrough.apply(x, mask, [] if values is None else [values])

@@ -1,14 +1,17 @@
 """Chooses where to clip a range. A narrower range rounds more finely, and clips more values."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qat.config.qconfig import Activations, Weights
+from qat.numerics import weights
 from qat.numerics.grid import to_integers
 
 BINS = 2048
 #: The share of the values that percentile calibration clips at each end.
 PERCENTILE_TAIL = 1e-4
+_GROUPED_PEAK = 0.95
 _TRIED = 64  # Candidates for each end of a range.
 
 
@@ -37,12 +40,35 @@ def activation_ends(counts: Tensor, low: float, high: float, spec: Activations) 
     return torch.stack((-lows[best // _TRIED], highs[best % _TRIED])).float()
 
 
-def weight_peaks(rows: Tensor, spec: Weights) -> Tensor:
-    """For each row, the clipping threshold with the least squared error, between 30% and 100% of its absmax."""
+def _squared_errors(weight: Tensor, scales: Tensor, spec: Weights, importance: Tensor | float) -> Tensor:
+    return to_integers(weight, scales, *spec.integer_range).mul_(scales).sub_(weight).square_().mul_(importance)
+
+
+def weight_peaks(rows: Tensor, spec: Weights, importance: Tensor | float = 1.0) -> Tensor:
+    """For each row, the clipping threshold with the least squared error, between 30% and 100% of its absmax.
+
+    `importance` weighs each entry's error. A row in groups loses a fixed share, as `group_multiples` does the rest.
+    """
     rows = rows.detach().float()
-    lowest, highest = spec.integer_range
-    tried = rows.abs().amax(dim=1) * torch.linspace(1, 0.3, 15, device=rows.device)[:, None]
-    scales = (tried / highest).clamp(min=1e-30)[..., None]
-    rounded = (to_integers(rows, scale, lowest, highest) * scale for scale in scales)
-    errors = torch.stack([(each - rows).square().sum(1) for each in rounded])
+    peaks = rows.abs().amax(dim=1)
+    if spec.group_size:
+        return _GROUPED_PEAK * peaks
+    tried = peaks * torch.linspace(1, 0.3, 15, device=rows.device)[:, None]
+    scales = (tried / spec.integer_range[1]).clamp(min=1e-30)[..., None]
+    errors = torch.stack([_squared_errors(rows, scale, spec, importance).sum(1) for scale in scales])
     return tried.gather(0, errors.argmin(dim=0, keepdim=True))[0]
+
+
+def group_multiples(weight: Tensor, scale: Tensor, spec: Weights, importance: Tensor) -> Tensor:
+    """For each group, the multiple of its row's scale with the least weighted squared error."""
+    size = spec.group_size
+    assert size is not None
+    unclipped = weights.group_multiples(weight, scale, spec)
+    steps = range(-1, spec.multiples // 4 + 1)
+    tried = torch.stack([(unclipped - step).clamp(1, spec.multiples) for step in steps])
+
+    def by_group(multiples: Tensor) -> Tensor:
+        errors = _squared_errors(weight, weights.entry_scales(weight, scale, spec, multiples), spec, importance)
+        return F.avg_pool1d(errors.reshape(*weight.shape[:2], -1).sum(2), size, ceil_mode=True)
+
+    return tried.gather(0, torch.stack(list(map(by_group, tried))).argmin(dim=0, keepdim=True))[0]

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qat.engine.planning.plan import Plan
 from qat.engine.prepare import unwrapped
+from qat.engine.simulation.handler import Handler
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.simulation import Simulation, simulation_of
 from qat.numerics.activations import as_observed, extremes
@@ -17,15 +19,14 @@ from qat.numerics.ranges import SEEN
 from qat.support.distributed import many_ranks, over_ranks
 from qat.support.eager import eagerly
 from qat.support.errors import ConfigError
-from qat.support.examples import Example, as_example, batch_size
+from qat.support.examples import Example, as_example
 from qat.support.preserve import keeping_modes
 from qat.support.progress import stage, tracked
 from qat.support.pytree import tensors_in
-from qat.tuning.calibration.bias_correction import BiasCorrection
 from qat.tuning.calibration.equalization import ChannelStatistics
+from qat.tuning.calibration.layer_by_layer import fit_layers
 from qat.tuning.calibration.measuring import Measuring, by_channel
-from qat.tuning.calibration.rounding import InputCovariances
-from qat.tuning.noise import Noise
+from qat.tuning.calibration.tape import Recording, Tape
 
 #: The later passes need the data again. They get an even sample of the batches, within these bounds.
 KEPT_BYTES = 1 << 27
@@ -33,8 +34,10 @@ KEPT_BATCHES = 64
 #: About how many values of each tensor and batch go into its histogram.
 _HISTOGRAM_VALUES = 1 << 19
 _PRIMES = (1, 5, 11, 23, 47)
-#: Bias corrections are judged by the outputs for the first batches, up to this many samples.
-_JUDGED_SAMPLES = 16
+#: A range that is sensitive to clipping is clipped only to this share or less, which gains it a whole bit.
+_WORTH_CLIPPING = 0.5
+#: The layers are fitted on as many of those batches as this much memory holds the activations of, and on at least one.
+HELD_BYTES = 1 << 30
 
 
 class Sample:
@@ -94,42 +97,53 @@ def _thinned(rows: Tensor) -> Tensor:
     return rows[::stride] if len(rows) > rows.shape[2] else rows[..., ::stride]
 
 
+def _sensitive_to_clipping(plan: Plan) -> set[int]:
+    """The 8-bit quantizers that only linear layers read.
+
+    In a transformer their largest values matter far more than their squares say, as with the first token's.
+    """
+    others = {e.quantizer for s in plan.sites for e in s.inputs if not (s.weighted and s.weighted.kind == "product")}
+    read = {entry.quantizer for site in plan.sites for entry in site.inputs} - others
+    return {i for i in read if plan.quantizers[i].spec.calibration == "mse" and plan.quantizers[i].spec.steps >= 255}
+
+
 class _Calibration:
     """The passes of one calibration. `calibrate_on` runs them in order."""
 
     def __init__(self, simulation: Simulation, call: Callable[..., Any]) -> None:
         self.simulation, self.ranges, self.call = simulation, simulation.ranges, call
-        self.sample, self.covariances = Sample(), InputCovariances(simulation)
+        self.sample = Sample()
+        self.tapes: list[Tape] = []
 
-    def run(
-        self, example: Example, quantized: bool = False, observing: bool = False, corrections: Any = None, **shown: Any
-    ) -> Any:
-        """One forward pass. `shown` are the functions that `Measuring` takes."""
+    def run(self, example: Example, observing: bool = False, tape: Tape | None = None, **shown: Any) -> None:
+        """One forward pass in float. `shown` are the functions that `Measuring` takes."""
         simulation = self.simulation
-        # Observing also unrolls recurrent layers over their time steps, which exposes the values inside them.
-        with (
-            simulation.switched(observe=True, fake_quant=quantized),
-            simulation.handled_by(lambda: Measuring(Quantizing(simulation, observing, corrections), **shown)),
-        ):
-            return example.placed_like(simulation.root)(self.call)
 
-    def find_extremes(self, examples: Iterable[Example]) -> dict[int, Tensor]:
-        """Sets min-max ranges, in the only pass over all the data. Returns the equalization factors, by group."""
+        def handler() -> Handler:
+            with tape.paused() if tape else nullcontext():
+                measuring = Measuring(Quantizing(simulation, observing), **shown)
+            return Recording(measuring, tape) if tape else measuring
+
+        # Observing also unrolls recurrent layers over their time steps, which exposes the values inside them.
+        with simulation.switched(observe=True, fake_quant=False), simulation.handled_by(handler), tape or nullcontext():
+            example.placed_like(simulation.root)(self.call)
+
+    def find_extremes(self, examples: Iterable[Example]) -> None:
+        """Sets min-max ranges and the equalization factors, in the only pass over all the data."""
         adjustments, statistics = self.simulation.adjustments, ChannelStatistics(self.simulation)
-        adjustments.set({}, {}, {})
+        adjustments.restart({}, {})
+        shown: Any = {"activation": statistics.activation, "weight": statistics.weight, "call": statistics.call}
         with self.simulation.samples.from_calibration():
             for example in tracked("  finding the ranges", examples):
                 self.sample.add(example)
-                self.run(example, observing=True, activation=statistics.activation, weight=statistics.weight)
-        factors = statistics.factors()
-        adjustments.set(factors, {}, {})
+                self.run(example, observing=True, **shown)
+        adjustments.restart(*statistics.factors())
         for quantizer, each in adjustments.factors.items():
             self.ranges.pending[quantizer, :SEEN] = statistics.ends(quantizer, each.values)
         # The weights were observed without the factors, so `clip_weights` observes them again.
         self.ranges.pending[self.ranges.activations :, :SEEN] = -torch.inf
         self.simulation.range_updates.commit(restart=True)
-        self.weights = statistics.weights
-        return factors
+        self.weights, self.rarely_firing = statistics.weights, statistics.rarely_firing
 
     def clip_weights(self) -> None:
         """Restarts the weights' observers from the present weights. Learned ranges start at the least squared error."""
@@ -150,14 +164,14 @@ class _Calibration:
                 self.ranges.clip(entry, ends, ends)
 
     def clip_activations(self) -> None:
-        """Narrows the activation ranges from histograms. The same pass gathers the input covariances for GPTQ."""
+        """Narrows the activation ranges from histograms. The same pass records the tapes."""
         simulation, ranges = self.simulation, self.ranges
         lows, highs, seen = (column.tolist() for column in ranges.bounds(slice(ranges.activations)))
         spans = {
             index: (min(lows[index], 0.0), max(highs[index], 0.0))
             for index, quantizer in enumerate(simulation.plan.quantizers)
             if seen[index] and quantizer.spec.calibration != "min_max" and quantizer.spec.fixed_range is None
-            if lows[index] < highs[index]
+            if lows[index] < highs[index] and not (quantizer.spec.calibration == "mse" and index in self.rarely_firing)
         }
         grids = ranges.grids()[0]
         counts = {index: grids.new_zeros(clipping.BINS, dtype=torch.double) for index in spans}
@@ -178,39 +192,25 @@ class _Calibration:
                     found[quantizer] = torch.maximum(found.get(quantizer, ends), ends)
 
         recurrent = any(site.sweeps for site in simulation.plan.sites)
-        for example in tracked("  clipping", self.sample.examples if spans or self.covariances.sums else ()):
-            self.run(example, observing=recurrent, activation=count, call=self.covariances.add)
+        room = HELD_BYTES if simulation.adjustments.tunable or simulation.adjustments.correctable else 0
+        for example in tracked("  clipping", self.sample.examples if spans or room else ()):
+            tape = Tape() if room > 0 else None
+            self.run(example, observing=recurrent, tape=tape, activation=count)
+            if tape is not None:
+                self.tapes.append(tape)
+                room -= tape.held_bytes()
             for quantizer in list(found):
                 typical[quantizer] += torch.cat((found.pop(quantizer), grids.new_ones(1)))
         ranges.discard()
         over_ranks(counts.values())
         over_ranks(typical.values())
+        sensitive = _sensitive_to_clipping(simulation.plan)
         for index, span in spans.items():
             if counts[index].sum() > 0:
                 ends = clipping.activation_ends(counts[index].cpu(), *span, simulation.plan.quantizers[index].spec)
+                if index in sensitive and ends.sum() > _WORTH_CLIPPING * (span[1] - span[0]):
+                    continue
                 ranges.clip(index, ends.to(grids.device), typical[index][:2] / typical[index][2])
-
-    def find_corrections(self) -> dict[int, Tensor]:
-        """Measures the candidate bias corrections, and returns the one with the least error in the model's outputs."""
-        adjustments, examples = self.simulation.adjustments, self.sample.examples
-        if not adjustments.correctable:
-            return {}
-        correction, expected = BiasCorrection(self.simulation, len(examples)), []
-        for index, example in enumerate(tracked("  correcting biases", examples)):
-            correction.float_sums.clear()
-            output = self.run(example, call=correction.weigh, output=correction.remember)
-            if sum(map(batch_size, examples[:index])) < _JUDGED_SAMPLES:
-                expected.append(output)
-            self.run(example, quantized=True, output=correction.correct)
-        candidates = list(correction.candidates())
-        errors = self.ranges.state.new_zeros(len(candidates))
-        for index, candidate in enumerate(candidates):
-            noise = Noise()
-            for example, output in zip(examples, expected, strict=False):
-                noise.add(self.run(example, quantized=True, corrections=candidate), output)
-            errors[index] = noise.relative
-        over_ranks([errors])
-        return candidates[int(errors.argmin())]
 
 
 def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Callable[..., Any]) -> None:
@@ -218,21 +218,19 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
     ranges, adjustments = simulation.ranges, simulation.adjustments
     if ranges.state.is_mps:
         raise ConfigError("Calibration sums in float64, which MPS lacks. Move the model to the CPU for it.")
-    before = ranges.state.clone(), adjustments.state.clone()
+    before = ranges.state.clone(), adjustments.state.clone(), adjustments.nudges
     ranges.discard()
     try:
         with undisturbed(simulation):
             calibration = _Calibration(simulation, call)
-            factors = calibration.find_extremes(examples)
+            calibration.find_extremes(examples)
             calibration.clip_weights()
             calibration.clip_activations()
-            nudges = calibration.covariances.nudges()
-            adjustments.set(factors, nudges, {})
-            adjustments.set(factors, nudges, calibration.find_corrections())
+            with simulation.switched(observe=False, fake_quant=True):
+                fit_layers(simulation, calibration.tapes)
     except BaseException:
         ranges.state.copy_(before[0])
-        adjustments.state.copy_(before[1])
-        adjustments.read()
+        adjustments.load(*before[1:])
         raise
     finally:
         ranges.discard()
@@ -241,7 +239,7 @@ def calibrate_on(simulation: Simulation, examples: Iterable[Example], call: Call
 def calibrate[Model: nn.Module](model: Model, batches: Iterable[Any]) -> Model:
     """Fits a prepared model's quantization to sample data, without training.
 
-    It equalizes channels (as in SmoothQuant), clips the ranges, rounds small layers with GPTQ and corrects biases, each
+    It equalizes channels (as in SmoothQuant), clips the ranges, rounds the weights with GPTQ and corrects biases, each
     where the qconfig allows it. The results apply only while fake quantization is on: the weights, the BN statistics
     and the float function stay as they are.
 

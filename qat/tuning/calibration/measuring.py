@@ -28,7 +28,6 @@ class Measuring(Wrapper):
         activation: Gets each quantizer's index and input.
         weight: Gets each layer's site and weight, including the matrices of recurrent layers.
         call: Gets each layer's site and call.
-        output: Gets each layer's site, output and channel axis, and returns the output to continue with.
     """
 
     def __init__(
@@ -37,11 +36,10 @@ class Measuring(Wrapper):
         activation: Callable[[int, Tensor], object] | None = None,
         weight: Callable[[Site, Tensor], object] | None = None,
         call: Callable[[Site, LayerCall], object] | None = None,
-        output: Callable[[Site, Tensor, int], Tensor] | None = None,
     ) -> None:
         super().__init__(inner)
         self.state = inner.state
-        self.on_activation, self.on_weight, self.on_call, self.on_output = activation, weight, call, output
+        self.on_activation, self.on_weight, self.on_call = activation, weight, call
 
     def activation(self, quantizer: int, x: Tensor, memory: Memory = "shared") -> Tensor:
         if self.on_activation is not None and x.numel():
@@ -53,11 +51,7 @@ class Measuring(Wrapper):
             self.on_weight(site, call.weight)
         if self.on_call is not None:
             self.on_call(site, call)
-        # BN is never folded here, so that a layer's float and quantized outputs can be compared.
-        output = self.inner.layer(site, call, may_fold=False).value
-        if self.on_output is not None and output.numel():
-            output = self.on_output(site, output, call.output_channel_axis)
-        return LayerOutput(output)
+        return self.inner.layer(site, call, may_fold)
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         if self.on_weight is not None:

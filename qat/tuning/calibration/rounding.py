@@ -1,89 +1,82 @@
-"""Gathers the covariance of each small layer's inputs, and runs GPTQ (`numerics.fitting.rounding`) with it."""
+"""Chooses how one layer's weight rounds: its ranges, and the nudges that give GPTQ's integers."""
+
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from qat.engine.ops.weighted import LayerCall
-from qat.engine.planning.plan import Site
+from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation.quantizing import Quantizing
-from qat.engine.simulation.simulation import Simulation
-from qat.numerics.fitting.rounding import nudges
-from qat.numerics.weights import entry_scales
-from qat.support.distributed import over_ranks
+from qat.numerics import weights
+from qat.numerics.fitting import clipping
+from qat.numerics.fitting.rounding import Covariance, gptq, refit
+from qat.numerics.grid import MIN_SCALE
+from qat.support.distributed import from_first_rank
+from qat.tuning.calibration.layer_inputs import InputMoments, from_blocks, in_blocks
+from qat.tuning.calibration.tape import Sides
 
-#: Each batch contributes up to this many input vectors, and about this many values if the vectors are long.
-_VECTORS, _VALUES = 4096, 1 << 19
-#: With fewer vectors for each input, a covariance is mostly chance.
-_VECTORS_PER_INPUT = 4
-
-
-def _some(x: Tensor, axes: int, most: int) -> Tensor:
-    """A repeatable sample of up to `most` rows, where the first `axes` dimensions of `x` index the rows."""
-    count, generator = x.shape[:axes].numel(), torch.Generator().manual_seed(0)
-    chosen = torch.arange(count) if count <= most else torch.randint(count, (most,), generator=generator)
-    return x[torch.unravel_index(chosen.to(x.device), x.shape[:axes])].flatten(1)
-
-
-def _patches(call: LayerCall, most: int) -> Tensor:
-    """Up to `most` of the input patches that a convolution's kernel covers, as rows. The stride is ignored."""
-    x = call.input if call.input.dim() == 4 else call.input[None]
-    gaps = call.pair("dilation", 1)
-    spans = [(size - 1) * gap + 1 for size, gap in zip(call.weight.shape[2:], gaps, strict=True)]
-    # Padding matters only in a small image, where many patches include some of it.
-    padding = [span // 2 if size < 8 * span else 0 for size, span in zip(x.shape[2:], spans, strict=True)]
-    x = F.pad(x, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else x
-    windows = x.unfold(2, spans[0], 1).unfold(3, spans[1], 1)[..., :: gaps[0], :: gaps[1]]
-    return _some(windows.movedim(1, 3), 3, most)
+#: With fewer input vectors, a layer keeps plain rounding.
+_FEWEST_VECTORS = 32
+#: A refit moves a weight by at most this many levels, so that its nudge fits into a byte.
+_FARTHEST_MOVE = 32
+#: The shares of each row's best range under plain rounding to try. GPTQ often does better with another.
+_TRIED_RANGES = (1.0, 0.9, 1.1, 0.8, 1.25)
+#: A nudged weight lies this share as far from its level as GPTQ left it. On a boundary, the first optimizer step would
+#: flip it and undo the errors' cancelling. In the middle, training would take long to flip any.
+_KEPT_OFFSET = 0.5
+#: GPTQ takes this many weights at a time, and tries no more ranges than fit.
+_WEIGHTS_AT_ONCE = 1 << 23
 
 
-class InputCovariances:
-    """Accumulates the input covariance of each layer that can get a nudge."""
+def _best_of(target: Tensor, tried: Sequence[Tensor], layer: Layer, covariance: Covariance) -> tuple[Tensor, Tensor]:
+    """Runs GPTQ with each of the tried scales. Returns each row's best levels, and which of the tried those have."""
+    stacked = torch.cat([in_blocks(scales.expand(layer.shape), layer) for scales in tried], dim=1)
+    rows = max(_WEIGHTS_AT_ONCE // target[:, 0].numel(), 1)
+    pieces = zip(target.repeat(1, len(tried), 1).split(rows, dim=1), stacked.split(rows, dim=1), strict=True)
+    results = [gptq(weight, scales, layer.spec.integer_range, covariance) for weight, scales in pieces]
+    levels, losses = (torch.cat(each, dim=1).chunk(len(tried), dim=1) for each in zip(*results, strict=True))
+    best = torch.stack([from_blocks(loss[..., None], layer).sum(1) for loss in losses]).argmin(0)
+    return torch.stack([from_blocks(each, layer) for each in levels])[best, torch.arange(len(best))], best
 
-    def __init__(self, simulation: Simulation) -> None:
-        self.simulation, zeros = simulation, simulation.ranges.state.new_zeros
-        #: By site id, as (groups, inputs + 1, inputs + 1): the sums of products of the inputs. A constant 1 is the last
-        #: input, so the last column also holds their sums and their count.
-        self.sums: dict[int, Tensor] = {}
-        self.weights: dict[int, Tensor] = {}
-        for id in simulation.adjustments.nudgeable:
-            layer = simulation.index.active[id].layer
-            assert layer is not None
-            size = torch.Size(layer.shape[1:]).numel() + 1
-            self.sums[id] = zeros(layer.groups, size, size, dtype=torch.double)
 
-    def add(self, site: Site, call: LayerCall) -> None:
-        if site.id not in self.sums or not call.input.numel():
-            return
-        self.weights[site.id], x = call.weight, call.input
-        factors = self.simulation.adjustments.factors.get(site.inputs[0].quantizer) if site.inputs else None
-        most = min(_VECTORS, max(_VALUES // (call.weight[0].numel() * call.groups), 16 * call.weight[0].numel()))
-        vectors = _patches(call, most) if call.is_conv2d else _some(x.reshape(-1, x.shape[-1]), 1, most)
-        vectors = vectors.float()
-        if factors is not None:
-            vectors = vectors / factors.values.repeat_interleave(vectors.shape[1] // len(factors.values))
-        groups = F.pad(vectors.view(len(vectors), call.groups, -1).transpose(0, 1), (0, 1), value=1.0).double()
-        if (products := groups.mT @ groups).isfinite().all():
-            self.sums[site.id] += products
+def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Sequence[Sides], refits: bool) -> None:
+    """Stores the result in the model's adjustments and ranges. All ranks call it, and get the same.
 
-    def nudges(self) -> dict[int, Tensor]:
-        """The flattened nudges by site id, for the layers that saw enough data. All ranks get the same."""
-        over_ranks(self.sums.values())
-        quantizing, found = Quantizing(self.simulation), {}
-        for id, sums in self.sums.items():
-            site, count = self.simulation.index.active[id], sums[0, -1, -1]
-            assert site.layer is not None
-            found[id] = sums.new_full(site.layer.shape, -torch.inf, dtype=torch.float32)
-            if id in self.weights and count >= _VECTORS_PER_INPUT * sums.shape[1]:
-                weight, _, scale, *_ = quantizing.operands(site, self.weights[id].float())
-                assert scale is not None
-                scales = entry_scales(weight, scale, site.layer.spec).expand_as(weight)
-                mean = sums[:, :-1, -1:] / count
-                # With bias correction, the mean error is removed later, so the inputs are centred.
-                covariance = sums[:, :-1, :-1] / count - mean @ mean.mT * site.layer.spec.correct_bias
-                # The variance of a constant input may round to just below zero.
-                covariance += 1e-10 * torch.diag_embed(sums.diagonal(dim1=1, dim2=2)[:, :-1] / count)
-                rows, scales = (each.reshape(len(sums), -1, sums.shape[1] - 1) for each in (weight, scales))
-                found[id] = nudges(rows, scales, site.layer.spec.integer_range, covariance).view(site.layer.shape)
-        over_ranks(found.values(), torch.distributed.ReduceOp.MAX)  # A rank knows only the branches that it took.
-        return {id: each.flatten() for id, each in found.items() if each.isfinite().all() and each.any()}
+    With `refits`, the weight also makes up for the error that its inputs have already.
+    """
+    state, layer = quantizing.state, site.layer
+    assert layer is not None
+    spec, operands = layer.spec, quantizing.operands(site, weight.float())
+    assert operands.scale is not None
+    exact = in_blocks(operands.weight, layer)
+    moments = InputMoments(layer, sides, exact, operands.factors)
+    if moments.count < _FEWEST_VECTORS or not exact.isfinite().all():
+        return
+    covariance, target = Covariance(moments.products, moments.count), exact
+    if refits:
+        farthest = _FARTHEST_MOVE * in_blocks(weights.per_row(operands.scale, weight).expand(layer.shape), layer)
+        target = exact + refit(covariance, *moments.drifts).clamp(-farthest, farthest)
+    del moments
+    rows = from_blocks(target, layer).view(layer.shape)
+    importance = from_blocks(covariance.variances[:, None], layer).view(layer.groups, *layer.shape[1:])
+    importance = importance.repeat_interleave(len(rows) // layer.groups, dim=0) if layer.groups > 1 else importance
+
+    entry = state.index.weight_entries.get(site.id)
+    searches = entry in state.index.learned and spec.per_channel
+    scales, multiples = [operands.scale], None
+    if searches:
+        scale = clipping.weight_peaks(rows.flatten(1), spec, importance.flatten(1)) / spec.peak
+        count = 1 if spec.group_size else max(_WEIGHTS_AT_ONCE // rows.numel(), 1)
+        scales = [(share * scale).clamp(min=MIN_SCALE) for share in _TRIED_RANGES[:count]]
+    if spec.group_size:
+        multiples = clipping.group_multiples(rows, scales[0], spec, importance)
+    levels, best = _best_of(target, [weights.entry_scales(rows, s, spec, multiples) for s in scales], layer, covariance)
+    scale = torch.stack(scales).gather(0, best[None])[0]
+
+    integers = levels.round().clamp_(*spec.integer_range)
+    placed = levels.sub_(integers).clamp_(-0.5, 0.5).mul_(_KEPT_OFFSET).add_(integers).view(layer.shape)
+    offsets = placed.mul_(weights.entry_scales(rows, scale, spec, multiples)).sub_(operands.weight).flatten(1)
+    from_first_rank([offsets, scale, *([] if multiples is None else [multiples])])
+    if searches and entry is not None:
+        state.ranges.set_peaks(entry, scale * spec.peak)
+    state.adjustments.set_rounding(site.id, offsets, multiples)
