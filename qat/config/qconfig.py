@@ -6,7 +6,8 @@ from typing import Any, Literal, get_args
 
 from qat.support.errors import ConfigError, require_one_of
 
-#: `auto` is dynamic for recurrent layers, weight-only for convolutions that int8 would slow down, and else static.
+#: `auto` is dynamic for recurrent layers and behind a gated product, weight-only for convolutions that int8 would slow
+#: down, and else static.
 Scheme = Literal["auto", "static", "dynamic", "weight_only", "float16"]
 ActivationObserver = Literal["moving_average", "min_max", "learned"]
 WeightObserver = Literal["current", "moving_average", "min_max", "learned"]
@@ -133,9 +134,9 @@ def _weights(bits: int, observer: WeightObserver | None, **settings: Any) -> Wei
 class QConfig:
     """How a layer is quantized: a scheme, and the settings of its weights and activations.
 
-    `QConfig()` is the default: static int8, but dynamic in recurrent layers, and weight-only in convolutions that int8
-    would slow down. For anything else, use one of the presets `static`, `dynamic`, `weight_only` and `float16`, which
-    fill in the fields.
+    `QConfig()` is the default: static int8, but dynamic in recurrent layers and behind a gated product, and weight-only
+    in convolutions that int8 would slow down. For anything else, use one of the presets `static`, `dynamic`,
+    `weight_only` and `float16`, which fill in the fields.
 
     Args:
         scheme: `auto`, or the name of a preset.

@@ -89,7 +89,7 @@ def _zero_point(observer: Any) -> torch.Tensor:
 def _dynamic(observer: Any) -> Activations:
     if observer.dtype != torch.quint8 or (observer.quant_min, observer.quant_max) != (0, 255):
         raise _refuse(observer, "dynamic activations must be uint8 over 0 to 255")
-    return Activations()
+    return Activations(equalize=False)
 
 
 def _weights(observer: Any) -> Weights:

@@ -51,7 +51,7 @@ def save(simulation: Simulation) -> dict[str, Tensor]:
         "plan": torch.frombuffer(bytearray(_encoded(simulation.plan)), dtype=torch.uint8),
         "ranges": simulation.ranges.state.detach(),
         "adjustments": simulation.adjustments.state.detach(),
-        "nudges": simulation.adjustments.nudges,
+        "nudges": simulation.nudges,
         "phases": phases_tensor(simulation),
         "original": simulation.original.flags(),
     }

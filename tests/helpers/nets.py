@@ -100,7 +100,7 @@ def uneven(activation=nn.ReLU):
 
 
 def wide():
-    """Its layers are too large for calibration's tuned rounding, which leaves training something to gain."""
+    """Without tuned rounding, its wide layers leave training something to gain."""
     layers = nn.Linear(48, 900), nn.ReLU(), nn.Linear(900, 64), nn.ReLU(), nn.Linear(64, 10)
     return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Upsample(4, mode="bilinear"), nn.Flatten(), *layers)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from qat.config.names import covers
@@ -96,6 +96,10 @@ class QuantizationState:
     def range_steps(self) -> nn.Parameter | None:
         """The parameter that holds the next optimizer step of the learned ranges. None if no range is learned."""
         return own_parameters(self.root).get(learned_ranges.PARAMETER) if self.index.learned else None
+
+    @property
+    def nudges(self) -> Tensor:
+        return self.adjustments.nudges
 
     @property
     def observes(self) -> bool:

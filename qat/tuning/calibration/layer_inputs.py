@@ -21,6 +21,8 @@ _WIDEST = 5120
 _WIDEST_AT_MANY_BITS = 640
 #: How many input vectors to sample for each input of a block, unless they would hold fewer or more values than this.
 _VECTORS_PER_INPUT, _FEWEST_VALUES, _MOST_VALUES = 32, 1 << 19, 1 << 25
+#: A ratio of two variances on the same vectors needs few of them. This is for each half.
+_VECTORS_FOR_VARIANCE = 512
 
 
 def blocks_of(layer: Layer) -> int:
@@ -108,6 +110,8 @@ class InputMoments:
         self.products = weight.new_zeros(groups, size, size)
         #: Of `error that the input brings to the output x input`, summed over each half of the vectors.
         self.drifts = weight.new_zeros(2, groups, outputs, size)
+        #: Some of this rank's vectors, as the float model and as the quantized one has them.
+        self.pairs: list[tuple[Tensor, Tensor]] = []
         for half, drift in enumerate(self.drifts):
             if inputs:
                 x, error = (
@@ -119,6 +123,17 @@ class InputMoments:
                 )
                 self.products.baddbmm_(x.mT, x)
                 drift += (weight @ error.mT) @ x if 2 * outputs < size else weight @ (error.mT @ x)
+                stride = max(x.shape[1] // _VECTORS_FOR_VARIANCE, 1)
+                self.pairs.append((x[:, ::stride] + error[:, ::stride], x[:, ::stride].clone()))
         over_ranks([self.products, self.drifts])
         self.products /= max(self.count, 1)
         self.drifts /= max(self.count, 1)
+
+    def output_variances(self, exact: Tensor, refitted: Tensor) -> Tensor:
+        """(2, groups, outputs), up to one factor: in the float model, and with `refitted` in the quantized one."""
+        variances = exact.new_zeros(2, *exact.shape[:2])
+        for pair in self.pairs:
+            for variance, vectors, weight in zip(variances, pair, (exact, refitted), strict=True):
+                variance += (vectors @ weight.mT).square_().sum(1)
+        over_ranks([variances])
+        return variances

@@ -19,6 +19,7 @@ from qat.tuning.calibration.tape import Sides
 _FEWEST_VECTORS = 32
 #: A refit moves a weight by at most this many levels, so that its nudge fits into a byte.
 _FARTHEST_MOVE = 32
+_LARGEST_GAIN = 1.25
 #: The shares of each row's best range under plain rounding to try. GPTQ often does better with another.
 _TRIED_RANGES = (1.0, 0.9, 1.1, 0.8, 1.25)
 #: A nudged weight lies this share as far from its level as GPTQ left it. On a boundary, the first optimizer step would
@@ -39,6 +40,18 @@ def _best_of(target: Tensor, tried: Sequence[Tensor], layer: Layer, covariance: 
     return torch.stack([from_blocks(each, layer) for each in levels])[best, torch.arange(len(best))], best
 
 
+def _refitted(exact: Tensor, layer: Layer, moments: InputMoments, covariance: Covariance) -> Tensor:
+    """The weight that best gives the float model's outputs from the quantized model's inputs.
+
+    Least squares shrinks what it cannot predict. Over many layers the model would lose its confidence, so each output
+    gets its variance back.
+    """
+    fitted = exact + refit(covariance, *moments.drifts)
+    wanted, got = (from_blocks(each[..., None], layer).sum(1) for each in moments.output_variances(exact, fitted))
+    gains = (wanted / got).sqrt().nan_to_num(1).clamp(1, _LARGEST_GAIN)
+    return in_blocks(from_blocks(fitted, layer) * gains[:, None], layer)
+
+
 def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Sequence[Sides], refits: bool) -> None:
     """Stores the result in the model's adjustments and ranges. All ranks call it, and get the same.
 
@@ -55,7 +68,7 @@ def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Seq
     covariance, target = Covariance(moments.products, moments.count), exact
     if refits:
         farthest = _FARTHEST_MOVE * in_blocks(weights.per_row(operands.scale, weight).expand(layer.shape), layer)
-        target = exact + refit(covariance, *moments.drifts).clamp(-farthest, farthest)
+        target = _refitted(exact, layer, moments, covariance).sub_(exact).clamp_(-farthest, farthest).add_(exact)
     del moments
     rows = from_blocks(target, layer).view(layer.shape)
     importance = from_blocks(covariance.variances[:, None], layer).view(layer.groups, *layer.shape[1:])
