@@ -13,6 +13,7 @@ from stored_data_writer import (
     Mixer,
     Regressor,
     Tagger,
+    Tied,
     nudged_net,
     regressor_callbacks,
     regressor_data,
@@ -152,3 +153,10 @@ def test_a_version_4_checkpoint_keeps_its_static_layer_behind_a_gate():
         qat.prepare(Gated(), qat.QConfig.static(), x).load_state_dict(todays)
     with pytest.raises(qat.QatError, match="another model, mapping"):
         qat.prepare(Gated(), None, x).load_state_dict(qat.prepare(Gated(), qat.QConfig.static(), x).state_dict())
+
+
+def test_a_version_4_table_keeps_its_own_rounding_beside_its_tied_layer_in_bf16_too():
+    state, ids, y = torch.load(VERSION_1.with_name("version_4") / "tied.pt")
+    model = qat.restore(Tied(), state).eval()
+    assert relative_error(model(ids), y) < 1e-6
+    assert relative_error(model.bfloat16()(ids), y) < 0.05

@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import Phase
-from qat.engine.planning.plan import BY_MAPPING, READS_A_GATE, SLOWER_IN_INT8, Plan
+from qat.engine.planning.plan import BESIDE_A_GATE, BY_MAPPING, SLOWER_IN_INT8, Plan
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.adjustments import IS_SET, VALUE, Adjustments
 from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
@@ -66,12 +65,11 @@ def _migrate_from_version_1(plan: dict[str, Any]) -> None:
 
 def _migrate_nudges(adjustments: Adjustments, earlier: Tensor) -> dict[str, Tensor]:
     """Before version 5, the nudges were floats at the end of the adjustments, and only small layers had them."""
-    users = Counter(site.layer.weight for site in adjustments.plan.sites if site.layer)
     nudged = {
         id: math.prod(layer.shape)
         for id, layer in adjustments.tunable.items()
         if len(layer.shape) in (2, 4) and layer.spec.per_channel and not layer.spec.group_size
-        if users[layer.weight] == 1 and math.prod(layer.shape) <= 40_000 and math.prod(layer.shape[1:]) <= 512
+        if math.prod(layer.shape) <= 40_000 and math.prod(layer.shape[1:]) <= 512
     }
     kept = 1 + sum(adjustments.plan.factor_groups) + sum(adjustments.correctable.values())
     if len(earlier) != kept + sum(nudged.values()):
@@ -113,7 +111,7 @@ def _is_earlier_plan_of(earlier: Plan, plan: Plan) -> bool:
     only where `auto` now picks another scheme.
     """
     ours, theirs = plan.quantization(), earlier.quantization()
-    new_reasons = {SLOWER_IN_INT8: bool(earlier.passing_ops), READS_A_GATE: not earlier.knows_gates}
+    new_reasons = {SLOWER_IN_INT8: bool(earlier.passing_ops), BESIDE_A_GATE: not earlier.knows_gates}
     replanned = {site.name for site in plan.sites if new_reasons.get(site.note)}
     rules, earlier_rules = ({s.name: (s.rule, s.note == BY_MAPPING) for s in each.sites} for each in (plan, earlier))
     calls, earlier_calls = ({(call.module, call.method) for call in each.calls} for each in (plan, earlier))

@@ -49,7 +49,7 @@ def overloads_of(op: Any) -> list[Any]:
 
 def written_by(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments that an aten op changes in place."""
-    if not op._schema.is_mutable:
+    if not (hasattr(op, "_schema") and op._schema.is_mutable):
         return []
     passed = {**dict(zip((each.name for each in op._schema.arguments), args, strict=False)), **kwargs}
     return [passed.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]

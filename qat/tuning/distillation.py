@@ -75,8 +75,17 @@ class Teacher:
                 ours.training = theirs.training and not (
                     isinstance(ours, BatchNorm) and (theirs in frozen or is_synced)
                 )
+            # Other state that train mode moves, such as a codebook. Batch norms hold theirs by their momentum of 0.
+            modules = (
+                module for module in self.model.modules() if module.training and not isinstance(module, BatchNorm)
+            )
+            buffers = [(x, x.clone()) for module in modules for x in module.buffers(recurse=False)]
             random_state.restore()
-            yield
+            try:
+                yield
+            finally:
+                for buffer, before in buffers:
+                    buffer.copy_(before)
 
     def between(self, output: Any, target: Any, call: Example, module: str = "") -> Tensor:
         """The loss of the student's output against the teacher's, for that call of that module."""

@@ -30,6 +30,8 @@ def class_rows(logits: Tensor) -> Tensor:
 
 def logits_path(model: nn.Module, output: Any) -> tuple[Any, ...] | None:
     """Where the output has class scores, if that is known. The model must call them `logits`, or have `num_classes`."""
+    if getattr(getattr(model, "config", None), "problem_type", None) in ("regression", "multi_label_classification"):
+        return None
     path, scores = ("logits",), (members(output) or {}).get("logits")
     if isinstance(output, Tensor) and output.dim() == 2 and output.shape[1] == getattr(model, "num_classes", None):
         path, scores = (), output  # type: ignore[assignment]
@@ -47,6 +49,9 @@ def loss_between(output: Any, target: Any, call: Example, logits: tuple[Any, ...
     got, expected = ({path: real_tokens(x, call) for path, x in named_tensors(each)} for each in (output, target))
     if logits not in got or logits not in expected or logits is None:
         return distance(got, expected)
+    if not logits:
+        # A bare tensor may hold independent scores or a regression, whose common shift a softmax would not see.
+        return _divergence(got[()], expected[()]) + distance(got, expected)
     loss = _divergence(got.pop(logits), expected.pop(logits))
     # What comes with logits is either a prediction too, as a detector's boxes are, or only a step on the way.
     others = [

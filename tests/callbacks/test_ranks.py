@@ -66,7 +66,10 @@ def test_the_plain_api_under_bare_ddp():
 
 
 def test_ranks_agree_on_what_calibration_finds_and_on_learned_ranges():
-    (first, second), distilled = on_two_ranks("calibration_and_learned_ranges", "distilled_with_few_bits")
+    scenarios = "calibration_and_learned_ranges", "distilled_with_few_bits", "rare_peaks_and_a_rank_without_data"
+    (first, second), distilled, uneven_ranks = on_two_ranks(*scenarios)
+    assert same_state(*uneven_ranks)
+    assert uneven_ranks[0]["_qat.nudges"].any()
     assert all(map(same_state, first, second))
     assert first[0]["_qat.adjustments"][1:].any()
     assert not torch.equal(first[0]["_qat.ranges"], first[1]["_qat.ranges"])

@@ -59,6 +59,12 @@ def calibration_and_learned_ranges():
     return calibrated, snapshot(model)
 
 
+def rare_peaks_and_a_rank_without_data():
+    model, x = nn.Linear(64, 8), torch.randn(4096, 64) ** 3
+    qat.calibrate(qat.prepare(model, None, x), [x] if RANK else [])
+    return snapshot(model)
+
+
 def distilled_with_few_bits():
     module = Lit()
     step(module, images())

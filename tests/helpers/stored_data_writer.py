@@ -155,6 +155,16 @@ class Gated(nn.Module):
         return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
 
 
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.head = nn.Embedding(20, 8), nn.Linear(8, 20)
+        self.head.weight = self.words.weight
+
+    def forward(self, ids):
+        return self.head(self.words(ids).cumsum(1))
+
+
 def write_version_4():
     """Only checkpoints changed in it."""
     x, stored = torch.randn(64, 3, 6, 6).cumsum(2), {}
@@ -166,6 +176,9 @@ def write_version_4():
     x = torch.randn(8, 16, 8)
     gated = qat.calibrate(qat.prepare(Gated(), None, x), [x]).eval()
     torch.save((gated.state_dict(), x, gated(x).detach()), "gated.pt")
+    ids = torch.randint(20, (16, 8))
+    tied = qat.calibrate(qat.prepare(Tied(), qat.QConfig.weight_only(weight_bits=4), ids), [ids]).eval()
+    torch.save((tied.state_dict(), ids, tied(ids).detach()), "tied.pt")
 
 
 if __name__ == "__main__":

@@ -24,8 +24,6 @@ from qat.pretrained.samples import Reading, read_samples
 from qat.support.examples import Example
 from qat.tuning.losses import real_tokens
 
-FOUR_BITS = qat.QConfig.static(weight_bits=4)
-
 
 def write_photos(count=10):
     for index in range(count):
@@ -193,7 +191,8 @@ def test_distillation_gains_on_other_samples_and_never_ships_worse_than_calibrat
     model, x, other = wide().train(), images(160), images(256, seed=5)
     before, expected = snapshot(model), copy.deepcopy(model).eval()(other)
     runs = {"calibrated": {}, "distilled": {"steps": 60}, "diverged": {"steps": 5, "learning_rate": 10.0}}
-    reports = {name: qat.quantize(model, x, f"{name}.onnx", mapping=FOUR_BITS, **run) for name, run in runs.items()}
+    qconfig = qat.QConfig.static(weight_bits=4, tune_rounding=False)
+    reports = {name: qat.quantize(model, x, f"{name}.onnx", mapping=qconfig, **run) for name, run in runs.items()}
     calibrated, distilled, diverged = (qat.load(f"{name}.onnx")(other) for name in runs)
     assert relative_error(distilled, expected) < 0.9 * relative_error(calibrated, expected)
     assert reports["diverged"].distillation["kept_step"] == 0
@@ -206,6 +205,7 @@ def test_two_ranks_share_the_work_and_write_one_file():
     torch.save((model := wide().eval()).state_dict(), "weights.pt")
     numpy.savez("x.npz", images(160).numpy())
     settings = ["model._target_=nets.wide", "init_from=weights.pt", "samples=x.npz", "qconfig.weight_bits=4"]
+    settings += ["qconfig.tune_rounding=false"]
     settings += ["steps=30", "trainer.devices=2", "trainer.accelerator=cpu", "export.runtimes=onnxruntime"]
     command = [sys.executable, "-m", "qat.cli", "quantize", "--config-dir", HELPERS, *settings]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

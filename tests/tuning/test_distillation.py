@@ -13,7 +13,7 @@ import qat
 
 
 def noisy():
-    model = nn.Sequential(nn.Dropout(0.3), Net(), nn.Dropout(0.5))
+    model = nn.Sequential(nn.Dropout(0.3), nn.InstanceNorm2d(3, track_running_stats=True), Net(), nn.Dropout(0.5))
     step(model, images(64) * 3)
     return model
 
@@ -73,5 +73,5 @@ def test_a_bare_tensor_is_class_scores_if_the_model_or_the_caller_says_so(classe
     plain.num_classes, plain.head.weight.data = classes, 30 * plain.head.weight.data
     model = calibrated(copy.deepcopy(plain), x, mapping=qat.QConfig.static(weight_bits=3))
     got, expected = model(x), plain(x)
-    wanted = divergence(got, expected) if is_kl else F.mse_loss(got, expected) / expected.var(correction=0)
+    wanted = is_kl * divergence(got, expected) + F.mse_loss(got, expected) / expected.var(correction=0)
     assert qat.Teacher(model, logits).loss(got, x).item() == pytest.approx(wanted.item(), rel=1e-2)

@@ -85,14 +85,17 @@ def test_a_layer_that_is_switched_to_float_still_gets_the_outliers():
         *(("model.onnx", "onnxruntime"), ("model.onnx", "openvino"), ("model.pt2", "torch")),
         *(
             pytest.param(*pair, marks=pytest.mark.slow)
-            for pair in [("model.pt2", "inductor"), ("model.pte", "executorch")]
+            for pair in [("model.pt2", "inductor"), ("model.pte", "executorch"), ("model.tflite", "litert")]
         ),
     ],
 )
 def test_files_have_the_factors_the_bypass_and_the_tokens_ranges(file, runtime, qconfig):
     model, x = quantized(Block(), qconfig, runtime="inductor" if runtime == "torch" else runtime), sentences(2, seed=9)
     assert simulation_of(model).adjustments.own_factors
-    report = qat.export(model, file, x, runtimes=runtime, max_error=None if runtime == "executorch" else 0.1)
+    assert runtime != "litert" or {site.status for site in sites(model).values() if site.layer} == {"dynamic"}
+    report = qat.export(
+        model, file, x, runtimes=runtime, max_error=None if runtime in ("executorch", "litert") else 0.1
+    )
     with torch.no_grad():
         assert relative_error(qat.load(file, runtime)(x)[:, 1:], model(x)[:, 1:]) < 0.01
     assert runtime != "onnxruntime" or sum(report.ops["int8"].values()) >= 3

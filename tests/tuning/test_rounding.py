@@ -120,11 +120,23 @@ def by_value(m, x):
     return m.c(m.b(chosen) * float(chosen.abs().mean()))
 
 
+def with_cond(m, x):
+    return m.c(torch.cond(x.sum() > 0, torch.sin, torch.cos, (m.b(m.a(x)),)))
+
+
+def on_a_constant(m, x):
+    gains = torch.tensor([1.0] * 8)
+    gains[:4] *= 3
+    return m.c(m.b(m.a(x)) * gains)
+
+
 def sampling(m, x):
     return m.c(m.b(torch.fft.irfft(torch.fft.rfft(m.a(x)))) + torch.randn_like(x))
 
 
-@pytest.mark.parametrize("forward", [in_place_and_views, on_the_module, into_a_buffer, by_value, sampling])
+@pytest.mark.parametrize(
+    "forward", [in_place_and_views, on_the_module, into_a_buffer, by_value, with_cond, on_a_constant, sampling]
+)
 def test_both_sides_of_a_replay_follow_the_model(forward, monkeypatch):
     model = Wired(forward, **{name: nn.Linear(8, 8) for name in "abc"})
     model.register_buffer("cache", torch.zeros(300, 8))
@@ -175,8 +187,8 @@ def test_the_nudges_take_a_byte_each_and_an_average_that_began_before_them_gets_
     average.update_parameters(model)
     average.update_parameters(qat.calibrate(model, [x]))
     assert model.state_dict()["_qat.nudges"].nbytes == 128 * 400
-    restored = qat.restore(nn.Linear(128, 400), average.module.state_dict())
-    assert relative_error(restored.eval()(x), model.eval()(x)) < 1e-3
+    for each in (copy.deepcopy(average.module), qat.restore(nn.Linear(128, 400), average.module.state_dict())):
+        assert relative_error(each.eval()(x), model.eval()(x)) < 1e-3
 
 
 def test_an_interrupted_fit_changes_nothing(monkeypatch):
@@ -190,3 +202,10 @@ def test_an_interrupted_fit_changes_nothing(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         qat.calibrate(model, [images(32, seed=4)])
     assert same_state(before, snapshot(model))
+
+
+def test_a_copy_keeps_its_rounding_when_the_model_is_calibrated_again():
+    model = calibrated(uneven(), x := images(32), mapping=FOUR_BITS)
+    expected, copied = model(x), copy.deepcopy(model)
+    qat.calibrate(model, [images(32, seed=4).abs()])
+    assert torch.equal(copied(x), expected)

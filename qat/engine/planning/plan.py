@@ -103,7 +103,7 @@ Status = Literal["int8", "dynamic", "weight_only", "float16", "fused", "keeps_ra
 #: The notes of an op that a rule leaves in float, and of layers that the planner made `weight_only` or `dynamic`.
 BY_MAPPING = "the mapping says so"
 SLOWER_IN_INT8 = "int8 would be slower, with the conversions around it"
-READS_A_GATE = "it reads a gated product, whose size differs widely between tokens"
+BESIDE_A_GATE = "beside a gated product, whose size differs widely between tokens"
 
 
 @dataclass(frozen=True)

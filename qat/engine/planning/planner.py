@@ -20,7 +20,7 @@ from qat.engine.planning.fusion import Dataflow, Group
 from qat.engine.planning.off_limits import fixed_filters, near_singularities
 from qat.engine.planning.placement import Placement
 from qat.engine.planning.plan import (
-    READS_A_GATE,
+    BESIDE_A_GATE,
     SLOWER_IN_INT8,
     Call,
     Fold,
@@ -83,12 +83,11 @@ class _Planner:
                 self.choices[node.id] = Choice(None, choice.rule, is_global=True, reason="a fixed filter")
         self.flow = Dataflow(graph, self.choices, kernels)
         self.placement = Placement(self.flow)
-        self.overruled = self._overruled_schemes()
-        for node, (scheme, _) in self.overruled.items():
-            qconfig = replace(self._qconfig(node) or QConfig(), scheme=scheme)
-            self.choices[node.id] = self.choices[node.id]._replace(qconfig=qconfig)
-        if self.overruled:
-            self.placement = Placement(self.flow)
+        self.overruled: dict[Node, tuple[Scheme, str]] = {}
+        self._overrule(self._overruled_schemes())
+        if kernels.rounds_outputs and any(note == BESIDE_A_GATE for _, note in self.overruled.values()):
+            # The product is float now, which leaves the layers that feed it between float ops.
+            self._overrule(dict.fromkeys(self._overruled_schemes(), ("dynamic", BESIDE_A_GATE)))
         self.names = _site_names(self.ops)
         self.quantizers: list[Quantizer] = []
         self.outputs: dict[Node, int] = {}
@@ -123,6 +122,14 @@ class _Planner:
             tuple(sorted(self.graph.caching)),
         )
 
+    def _overrule(self, schemes: dict[Node, tuple[Scheme, str]]) -> None:
+        self.overruled |= schemes
+        for node, (scheme, _) in schemes.items():
+            qconfig = replace(self._qconfig(node) or QConfig(), scheme=scheme)
+            self.choices[node.id] = self.choices[node.id]._replace(qconfig=qconfig)
+        if schemes:
+            self.placement = Placement(self.flow)
+
     def _overruled_schemes(self) -> dict[Node, tuple[Scheme, str]]:
         """The layers that `auto` does not make static, each with its scheme and the reason."""
         schemes: dict[Node, tuple[Scheme, str]]
@@ -136,14 +143,14 @@ class _Planner:
                 schemes[head] = "dynamic", "a static layer's result would be rounded, which can make infinities"
             elif is_lone_product and self.kernels.rounds_outputs:
                 schemes[head] = "dynamic", "between float ops, a static layer would convert twice"
-            elif is_lone_product and self._reads_gated_product(head):
-                schemes[head] = "dynamic", READS_A_GATE
+            elif (is_lone_product or self.kernels.rounds_outputs) and self._reads_gated_product(head):
+                schemes[head] = "dynamic", BESIDE_A_GATE
         return schemes
 
     def _reads_gated_product(self, layer: Node) -> bool:
         """Whether its input is the product of two whole activations, as in a decoder's gated MLP."""
         origins = self.flow.origins(layer.inputs[0])
-        if len(origins) != 1 or origins[0].name != "mul" or len(origins[0].shape) < 3:
+        if layer.kind != "product" or len(origins) != 1 or origins[0].name != "mul" or len(origins[0].shape) < 3:
             return False
         operands = [each for values in origins[0].inputs for each in self.flow.producers(values)]
         return sum(not each.constant and each.shape == origins[0].shape for each in operands) == 2

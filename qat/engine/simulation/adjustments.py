@@ -31,20 +31,23 @@ class Rounding(NamedTuple):
     multiples: Tensor | None
 
     def applied_to(self, weight: Tensor) -> Tensor:
-        return torch.addcmul(weight, self.nudges, per_row(self.units, weight).to(weight.dtype))
+        return torch.addcmul(weight, self.nudges, per_row(self.units, weight)).to(weight.dtype)
+
+
+def _multiplying(plan: Plan) -> dict[int, Layer]:
+    inner = plan.recurrent_matrices()
+    sites = (s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner)
+    return {site.id: site.layer for site in sites if site.layer}
 
 
 def plain_layers(plan: Plan) -> dict[int, Layer]:
     """By site: the rounded layers that multiply, have their channels in the usual place and are not in a cell."""
-    inner = plan.recurrent_matrices()
-    sites = [s for s in plan.sites if s.weighted and s.weighted.kind != "lookup" and s.id not in inner]
-    return {s.id: s.layer for s in sites if s.layer and s.layer.scheme != "float16" and not s.layer.moves_channels}
+    return {id: k for id, k in _multiplying(plan).items() if k.scheme != "float16" and not k.moves_channels}
 
 
 def tunable_sites(plan: Plan) -> list[Site]:
     """A weight that several layers multiply by keeps plain rounding, so that the file stores it once."""
-    layers = plain_layers(plan)
-    users = Counter(s.layer.weight for s in plan.sites if s.layer and s.weighted and s.weighted.kind != "lookup")
+    layers, users = plain_layers(plan), Counter(layer.weight for layer in _multiplying(plan).values())
     return [
         site
         for site in plan.sites
@@ -90,12 +93,13 @@ class Adjustments:
         self.nudge_spans, self.nudges = _spans(counts), torch.zeros(sum(counts.values()), dtype=torch.int8)
         #: A lookup whose table is a tunable layer's weight, and that layer's site.
         owners = {layer.weight: id for id, layer in self.tunable.items()}
-        self.tied_tables = {
+        self._tables = {
             site.id: owner
             for site in plan.sites
             if site.layer and (owner := owners.get(site.layer.weight, site.id)) != site.id
             if site.layer.shape == self.tunable[owner].shape
         }
+        self._inputs = {site.id: site.inputs for site in plan.sites if site.id in self.tunable}
         self._copied_from: weakref.ref[Adjustments] | None = None
         self.read()
 
@@ -103,21 +107,28 @@ class Adjustments:
         return {**vars(self), "_copied_from": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Adjustments":
+        self.catch_up()
         copied = memo[id(self)] = object.__new__(Adjustments)
         vars(copied).update(copy.deepcopy(self.__getstate__(), memo), _copied_from=weakref.ref(self))
         return copied
 
     def to(self, device: torch.device) -> None:
-        self.state, self.nudges = self.state.to(device), self.nudges.to(device)
+        self.catch_up()
+        self.state = self.state.to(device)
         self.read()
 
     def catch_up(self) -> None:
         """Weight averaging writes to `state`. It would ruin bytes, so its copy takes those from the model."""
         if self.version == version_of(self.state):
             return
-        if (source := self._copied_from and self._copied_from()) and source.nudges.shape == self.nudges.shape:
-            self.nudges = source.nudges.to(self.state.device, copy=True)
+        before = self.roundings
         self.read()
+        is_same = before.keys() == self.roundings.keys() and all(
+            torch.allclose(before[id].units, each.units, rtol=1e-3, atol=0) for id, each in self.roundings.items()
+        )
+        source = self._copied_from and self._copied_from()
+        if not is_same and source and source.nudges.shape == self.nudges.shape:
+            self.load(self.state, source.nudges)
 
     def read(self) -> None:
         """Unpacks the state into dicts, so that a forward pass knows what applies without waiting for the device."""
@@ -126,6 +137,8 @@ class Adjustments:
         with torch.inference_mode(False):
             values = self.state[:, VALUE] / self.state[:, IS_SET]
             found = {key: values[rows] for (key, rows), known in zip(self.rows.items(), is_set, strict=True) if known}
+            # Until some are set they wait on the CPU, as a sharded model could not spare a byte for each weight.
+            self.nudges = self.nudges.to(values.device if any(part == "nudge_units" for part, _ in found) else "cpu")
             #: By quantizer index. The other dicts are by site id.
             self.factors = {
                 index: Factors.of(found["factors", quantizer.factors[0]], quantizer.factors[1])
@@ -144,6 +157,19 @@ class Adjustments:
                 if part == "nudge_units"
             }
         self.version = version_of(self.state)
+
+    def shares_rounding(self, site: int) -> bool:
+        """Whether a table that is tied to this layer rounds as the layer does, so that the file stores it once.
+
+        It cannot if the layer's weight holds factors. It did not before format version 5, whose nudges are floats.
+        """
+        has_factors = site in self.own_factors or any(e.quantizer in self.factors for e in self._inputs[site])
+        return site in self._tables.values() and not has_factors and self.nudges.dtype == torch.int8
+
+    def rounding_site(self, site: int) -> int:
+        """The site whose rounding this one takes. That is itself, except for a table."""
+        owner = self._tables.get(site, site)
+        return owner if owner != site and owner in self.roundings and self.shares_rounding(owner) else site
 
     def _rounding(self, site: int, units: Tensor, multiples: Tensor | None) -> Rounding:
         nudges = self.nudges[self.nudge_spans[site]].view(self.tunable[site].shape)
@@ -175,6 +201,8 @@ class Adjustments:
     def set_rounding(self, site: int, offsets: Tensor, multiples: Tensor | None) -> None:
         """`offsets` are what to add to the weight, with a row for each output channel."""
         units = (offsets.abs().amax(1) / _LARGEST_NUDGE).clamp(min=1e-30)
+        with torch.inference_mode(False):
+            self.nudges = self.nudges.to(units.device)
         self.nudges[self.nudge_spans[site]] = (offsets / units[:, None]).round_().flatten()
         self._put("nudge_units", site, units)
         if multiples is not None:
@@ -185,5 +213,5 @@ class Adjustments:
         """The nudges keep their type, as those from before format version 5 are floats."""
         with torch.inference_mode(False), torch.no_grad():
             self.state.copy_(state)
-            self.nudges = nudges.to(self.state.device, copy=True)
+            self.nudges = nudges.clone()
         self.read()

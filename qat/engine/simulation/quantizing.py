@@ -155,9 +155,7 @@ class Quantizing(Handler):
     ) -> weighted.Operands:
         """The layer's weight and bias as they are about to be rounded, with their scales."""
         ranges, adjustments = self.state.ranges, self.state.adjustments
-        owner = adjustments.tied_tables.get(site.id)
-        if owner in self.roundings and self.input_factors(self.index.active[owner]) is None:
-            # A table rounds as the layer that it is tied to, so that the file stores it once.
+        if self.roundings and (owner := adjustments.rounding_site(site.id)) != site.id:
             return self.operands(self.index.active[owner], weight)._replace(bias=None, bias_scale=None)
         assert site.layer is not None
         entry = self.index.weight_entries.get(site.id)

@@ -42,7 +42,7 @@ class _Lowering(XnnpackLowering):
         def apart(value: Tensor) -> Tensor:
             return optimization_barrier(value, value)[0]  # Its lowering fails on a single tensor.
 
-        return apart(F.linear(apart(x), self.kept((id(layer), "floats")), self.bias(layer)))
+        return apart(F.linear(apart(self.equalized(layer, x)), self.kept((id(layer), "floats")), self.bias(layer)))
 
     def dynamic_weights(self) -> list[tuple[numpy.ndarray, numpy.ndarray]]:
         """Each with the scales of its rows."""

@@ -123,10 +123,14 @@ class FloatLowering(nn.Module):
     def on_own_grid(self, x: Tensor, layer: FrozenLayer) -> Tensor:
         return round_to_own_grid(x, layer.layer.by_row)
 
+    def equalized(self, layer: FrozenLayer, x: Tensor) -> Tensor:
+        """A dynamic layer's weight holds the factors of its input."""
+        inverse_factors = self.kept((id(layer), "inverse factors"))
+        return x if inverse_factors is None else x * inverse_factors
+
     def linear(self, layer: FrozenLayer, x: Tensor) -> Tensor:
         dynamic = self.quantizes and layer.layer.scheme == "dynamic"
-        if (inverse_factors := self.kept((id(layer), "inverse factors"))) is not None:
-            x = x * inverse_factors
+        x = self.equalized(layer, x)
         if dynamic and layer.operands.factors is not None and layer.operands.factors.by_token:
             peaks, bias = token_peaks(x), self.bias(layer)
             product = F.linear(self.on_own_grid(x / peaks, layer), self.weight(layer)) * peaks

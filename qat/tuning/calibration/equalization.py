@@ -84,12 +84,13 @@ class ChannelStatistics:
         for site in (site for site in known if site.inputs):
             readers.setdefault(site.inputs[0].quantizer, []).append(self._reader(site))
         members: dict[int, list[Channels]] = {}
+        is_rare = self.grids.new_zeros(len(self.plan.quantizers))
         for index, (group, _) in self.layouts.items():
             if channels := self.by_quantizer[index].channels(
                 self.plan.quantizers[index].spec.steps, readers.get(index, ())
             ):
                 members.setdefault(group, []).append(channels)
-                self.rarely_firing |= {index} if fires_rarely(channels) else set()
+                is_rare[index] = fires_rarely(channels)
         shared = {group: self.grids.new_ones(size) for group, size in enumerate(self.plan.factor_groups)}
         has_gates, bypassable = any(site.gate for site in self.plan.sites), bypassable_groups(self.plan)
         for group, activations in members.items():
@@ -107,7 +108,8 @@ class ChannelStatistics:
         chosen = [*shared.values(), *own.values()]
         bypassing = [(factors >= BYPASSING).float() for factors in chosen]
         over_ranks(chosen, dist.ReduceOp.MIN)
-        over_ranks([*bypassing, by_token], dist.ReduceOp.MAX)
+        over_ranks([*bypassing, by_token, is_rare], dist.ReduceOp.MAX)
+        self.rarely_firing = {index for index, flag in enumerate(is_rare.tolist()) if flag}
         for factors, bypasses in zip(chosen, bypassing, strict=True):
             factors.masked_fill_(bypasses > 0, BYPASSING)
         scaled = {site.id for site, flag in zip(self.plan.sites, by_token.tolist(), strict=True) if flag}

@@ -58,7 +58,7 @@ def _fit(quantizing: Quantizing, site: Site, sides: Sequence[Sides], runs_once: 
     weight = _weight_on_all_ranks(site, sides, adjustments.state)
     filled = [each for each in sides if each.exact.input.numel()]
     if site.id in adjustments.tunable:
-        tune_rounding(quantizing, site, weight, filled, refits=runs_once)
+        tune_rounding(quantizing, site, weight, filled, refits=runs_once and not adjustments.shares_rounding(site.id))
     operands = quantizing.operands(site, weight, sides[0].exact.bias if sides else None)
     rounded, bias = weighted.simulated_weight(layer, operands), operands.bias
     correction = (

@@ -115,7 +115,7 @@ class InputMoments:
         for half, drift in enumerate(self.drifts):
             if inputs:
                 x, error = (
-                    torch.cat([batch.tensor_split(2)[half] for batch in each])
+                    torch.cat([batch.tensor_split(2)[(half + index) % 2] for index, batch in enumerate(each)])
                     .sub_(mean)
                     .view(-1, groups, size)
                     .transpose(0, 1)

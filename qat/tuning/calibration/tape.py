@@ -68,22 +68,30 @@ def _memory(x: Tensor) -> int:
 class Tape(TorchDispatchMode):
     """Records the ops that run inside `with tape:`. The model's handler must be a `Recording` of it."""
 
+    #: An op such as `torch.cond` goes on the tape as a whole.
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.entries: list[_Entry] = []
         self._slots, self._copies = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._is_paused = False
-        #: The addresses that ops have written to. A constant there, such as a KV cache's buffer, is copied in replays.
-        self._written: set[int] = set()
+        #: By address: the memory of the tensors that are not from the tape, such as parameters and buffers. Where an op
+        #: writes to one, this has a copy from before that, with which each side of a replay starts.
+        self._constants: dict[int, torch.UntypedStorage | None] = {}
         self._copied_bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_paused:
+            return func(*args, **(kwargs or {}))
+        written = [x for x in tensors_in(written_by(func, args, kwargs or {})) if _is_real(x)]
+        for x in written:
+            is_constant = x not in self._slots or _memory(x) in self._constants
+            if is_constant and x.layout == torch.strided and x.numel() and self._constants.get(_memory(x)) is None:
+                self._constants[_memory(x)] = x.untyped_storage().clone()
         result = func(*args, **(kwargs or {}))
-        if not self._is_paused:
-            written = tensors_in(written_by(func, args, kwargs or {}))
-            if any(map(_is_real, [*written, *tensors_in(result)])):
-                self._written.update(map(_memory, written))
-                self.add(func, (args, kwargs or {}), result)
+        if written or any(map(_is_real, tensors_in(result))):
+            self.add(func, (args, kwargs or {}), result)
         return result
 
     @contextmanager
@@ -99,6 +107,7 @@ class Tape(TorchDispatchMode):
             self._slots[x].last_read = len(self.entries)
             return self._slots[x]
         if _is_real(x):
+            self._constants.setdefault(_memory(x), None)
             return x
         # The model may go on to change an index or a mask in place.
         if x not in self._copies or x.layout != torch.strided or not torch.equal(self._copies[x], x):
@@ -107,12 +116,10 @@ class Tape(TorchDispatchMode):
         return self._copies[x]
 
     def add(self, what: Any, arguments: Any, result: Any) -> None:
-        now, read = len(self.entries), tensors_in(arguments)
-        constants = {_memory(x) for x in read if x not in self._slots or not self._slots[x].nbytes}
-        entry = _Entry(what, _mapped(self._reference, Tensor, arguments), [])
+        now, entry = len(self.entries), _Entry(what, _mapped(self._reference, Tensor, arguments), [])
         for x in tensors_in(result):
             if _is_real(x):
-                size = 0 if _memory(x) in constants else x.numel() * x.element_size()
+                size = 0 if _memory(x) in self._constants else x.numel() * x.element_size()
                 self._slots[x] = _Slot(size, now, now)
             entry.results.append(self._slots[x] if _is_real(x) else None)
         self.entries.append(entry)
@@ -128,7 +135,7 @@ class Tape(TorchDispatchMode):
 
     def replay(self, quantize: Callable[[int, Tensor], Tensor]) -> Generator[tuple[Site, Sides], Tensor]:
         """Yields each layer's calls, and must be sent the quantized one's result. It ends at the last layer."""
-        sides: tuple[dict[Any, Tensor], ...] = ({}, {})
+        sides: tuple[dict[Any, Any], ...] = ({}, {})
         ending: dict[int, list[_Slot]] = {}
         last = max((index for index, entry in enumerate(self.entries) if isinstance(entry.what, Site)), default=-1)
         for index, (what, arguments, slots) in enumerate(self.entries[: last + 1]):
@@ -153,13 +160,15 @@ class Tape(TorchDispatchMode):
                 for side in sides:
                     del side[slot]
 
-    def _filled(self, arguments: Any, side: dict[Any, Tensor]) -> Any:
+    def _filled(self, arguments: Any, side: dict[Any, Any]) -> Any:
         def value(item: Any) -> Tensor:
             if isinstance(item, _Slot):
                 return side[item]
-            if _memory(item) in self._written and id(item) not in side:
-                side[id(item)] = item.clone()
-            return side.get(id(item), item)
+            if not _is_real(item) or (before := self._constants.get(_memory(item))) is None:
+                return item
+            if _memory(item) not in side:
+                side[_memory(item)] = before.clone()
+            return item.new_empty(0).set_(side[_memory(item)], item.storage_offset(), item.shape, item.stride())
 
         return _mapped(value, _Slot | Tensor, arguments)  # type: ignore[arg-type]
 
@@ -183,7 +192,7 @@ def _rounded(exact: Tensor, quantized: Tensor, rounded: Tensor, memory: Memory) 
 
 
 def _run_twice(op: Any, first: Any, second: Any) -> tuple[Any, Any]:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return op(*first[0], **first[1]), op(*second[0], **second[1])
     # A model that samples in eval mode must draw the same numbers on both sides.
     with torch.random.fork_rng(devices={x.device for x in tensors_in(first) if x.is_cuda}):
