@@ -30,7 +30,7 @@ from qat.exporting.capture.taps import CHOICE, Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
 from qat.exporting.remembering import Remembering, RoundedWeights
-from qat.numerics.activations import Factors, own_grid, token_peaks
+from qat.numerics.activations import UNIT_SCALE, Factors, own_grid, token_peaks
 from qat.numerics.grid import FLOOR, USEFUL_LOW
 from qat.numerics.straight_through import straight_through
 from qat.support.examples import Example
@@ -184,8 +184,8 @@ def _stable_topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted:
 def _effect_of_ties(call: LayerCall, layer: Layer, factors: Factors | None) -> Tensor:
     """How far each result of a dynamic layer moves if the inputs that lie on a tie round the other way."""
     x, weight = equalized_input(call.input, factors), with_factors(call.weight, factors)
-    peaks = token_peaks(x) if factors is not None and factors.by_token else 1.0
-    scale = own_grid(x / peaks, layer.by_row)[0] * peaks
+    by_token = factors is not None and factors.by_token
+    scale = token_peaks(x) * UNIT_SCALE if by_token else own_grid(x, layer.by_row)[0]
     on_tie = ((x / scale).frac().abs() - 0.5).abs() < 2e-4
     # Rounding may raise a weight by half a level, which is at most half of its row's absmax.
     bound = weight.abs() + weight.abs().amax(1, keepdim=True) / 2

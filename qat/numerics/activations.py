@@ -17,6 +17,7 @@ from qat.support.torch_private import is_view
 
 #: The factor of a channel that bypasses the grid. It is so large that the channel rounds to 0, and sets no range.
 BYPASSING = 2.0**40
+UNIT_SCALE = 1 / 127
 
 
 class Factors(NamedTuple):
@@ -96,6 +97,11 @@ def own_grid(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:
 
 def token_peaks(x: Tensor) -> Tensor:
     return x.detach().abs().amax(-1, keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+
+
+def round_unit_range(x: Tensor) -> Tensor:
+    """For tokens that were divided by their absmax. The grid is fixed, so that no token depends on another."""
+    return (to_integers(x.float(), UNIT_SCALE, -128.0, 127.0) * UNIT_SCALE).to(x.dtype)
 
 
 def round_to_own_grid(x: Tensor, by_row: bool = False) -> Tensor:

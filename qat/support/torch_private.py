@@ -32,6 +32,11 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that runs its own ops, and so may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

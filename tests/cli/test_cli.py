@@ -202,6 +202,7 @@ def test_an_image_folder_trains_and_converts_without_its_data(model):
         Path(f"images/class{index % 2}").mkdir(parents=True, exist_ok=True)
         Image.effect_noise((40, 36), 20 * index).save(f"images/class{index % 2}/{index}.png")
     settings = ["data.root=images", "data.image_size=32", "data.num_workers=0", "data.batch_size=4", "logger=csv"]
+    settings += ["export.max_drop=null"]  # An untrained model's accuracy on two pictures of noise is a toss of a coin.
     main(
         [
             "train",

@@ -102,8 +102,9 @@ def whole_path():
 
 def few_bits_and_distillation():
     module = Habits()
-    callback = Qat(qat.QConfig.static(weight_bits=4), quantize_at=1, distill=True, freeze_oscillations=True)
-    trainer(callback, export := qat.Int8Export("few"), max_epochs=3, **stand_in.settings()).fit(
+    # The teacher's BN statistics need some epochs to catch up with its batches.
+    callback = Qat(qat.QConfig.static(weight_bits=4), quantize_at=5, distill=True, freeze_oscillations=True)
+    trainer(callback, export := qat.Int8Export("few"), max_epochs=7, **stand_in.settings()).fit(
         module, loader(), loader()
     )
     return dict(export.report)

@@ -20,5 +20,5 @@ def test_calibration_and_export_show_their_progress_only_on_a_terminal(monkeypat
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     qat.export(qat.calibrate(model, [images()]), "model.onnx", images())
     assert sys.stderr is terminal
-    for line in ("Calibrating", "correcting biases", "writing model.onnx", "checking model.onnx in onnxruntime"):
+    for line in ("Calibrating", "fitting the layers", "writing model.onnx", "checking model.onnx in onnxruntime"):
         assert line in terminal.getvalue()

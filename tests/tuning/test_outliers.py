@@ -66,6 +66,8 @@ def test_the_default_gives_each_token_a_range_behind_a_gate():
     model = quantized(plain, None)
     assert [sites(model)[f"{name}:linear"].status for name in ("gate", "up", "down")] == ["int8", "int8", "dynamic"]
     assert "by token" in qat.describe(model)
+    x = sentences(seed=9)
+    assert relative_error(model(x[:1, 3:5]), model(x)[:1, 3:5]) < 1e-3
     assert error(model, plain) < 0.04 < 0.08 < error(quantized(plain, qat.QConfig.static()), plain)
 
 

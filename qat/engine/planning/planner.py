@@ -150,7 +150,13 @@ class _Planner:
     def _reads_gated_product(self, layer: Node) -> bool:
         """Whether its input is the product of two whole activations, as in a decoder's gated MLP."""
         origins = self.flow.origins(layer.inputs[0])
-        if layer.kind != "product" or len(origins) != 1 or origins[0].name != "mul" or len(origins[0].shape) < 3:
+        if (
+            self.graph.takes_gradients
+            or layer.kind != "product"
+            or len(origins) != 1
+            or origins[0].name != "mul"
+            or len(origins[0].shape) < 3
+        ):
             return False
         operands = [each for values in origins[0].inputs for each in self.flow.producers(values)]
         return sum(not each.constant and each.shape == origins[0].shape for each in operands) == 2

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from qat.engine.planning.plan import Layer, Plan, Site
+from qat.engine.planning.plan import BESIDE_A_GATE, Layer, Plan, Site
 from qat.numerics.activations import Factors
 from qat.numerics.weights import per_row
 from qat.support.torch_private import version_of
@@ -99,6 +99,12 @@ class Adjustments:
             if site.layer and (owner := owners.get(site.layer.weight, site.id)) != site.id
             if site.layer.shape == self.tunable[owner].shape
         }
+        #: The layers that only `auto` made dynamic, with their inputs. Their results must not depend on the batch.
+        self._always_by_token = {
+            site.id: dynamic[site.id]
+            for site in plan.sites
+            if site.id in dynamic and site.note == BESIDE_A_GATE and not layers[site.id].by_row
+        }
         self._inputs = {site.id: site.inputs for site in plan.sites if site.id in self.tunable}
         self._copied_from: weakref.ref[Adjustments] | None = None
         self.read()
@@ -145,8 +151,10 @@ class Adjustments:
                 for index, quantizer in enumerate(self.plan.quantizers)
                 if quantizer.factors and ("factors", quantizer.factors[0]) in found
             }
+            for id in self._always_by_token:
+                found.setdefault(("own_factors", id), values.new_ones(self._always_by_token[id]))
             self.own_factors = {
-                id: Factors.of(x, -1, ("by_token", id) in found)
+                id: Factors.of(x, -1, ("by_token", id) in found or id in self._always_by_token)
                 for (part, id), x in found.items()
                 if part == "own_factors"
             }

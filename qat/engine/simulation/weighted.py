@@ -11,10 +11,11 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Fold, Layer
 from qat.engine.simulation.adjustments import Rounding
 from qat.numerics import weights
-from qat.numerics.activations import Factors, fake_quantize_dynamically, token_peaks
+from qat.numerics.activations import Factors, fake_quantize_dynamically, round_unit_range, token_peaks
 from qat.numerics.batch_norm import as_affine
 from qat.numerics.fast import integer_forward
 from qat.numerics.grid import MIN_SCALE, affine_grid
+from qat.numerics.straight_through import straight_through
 
 
 class Operands(NamedTuple):
@@ -151,7 +152,7 @@ def simulated_input(layer: Layer, x: Tensor, factors: Factors | None) -> Tensor:
     if not factors.by_token:
         return fake_quantize_dynamically(x, layer.by_row) * factors.on_weights.to(x.dtype)
     peaks = token_peaks(x)
-    return fake_quantize_dynamically(x / peaks) * peaks * factors.on_weights.to(x.dtype)
+    return straight_through(x, round_unit_range(x.detach() / peaks) * peaks) * factors.on_weights.to(x.dtype)
 
 
 def with_outliers(output: Tensor, call: LayerCall, operands: Operands) -> Tensor:

@@ -19,6 +19,7 @@ from qat.exporting.onnx.builder import CONTRIB, Builder, markers
 from qat.exporting.onnx.equalization import DIVIDED_BY, absorb_factors
 from qat.exporting.onnx.recurrent import lower_recurrence
 from qat.exporting.onnx.weights import StoredWeight
+from qat.numerics.activations import UNIT_SCALE
 from qat.numerics.grid import HIGHEST, LOWEST, SCALE
 from qat.numerics.weights import bias_integers, to_float16
 from qat.support.quiet import quietly
@@ -232,7 +233,10 @@ class Int8Lowering(FloatLowering):
             if factors is not None and factors.by_token:
                 peaks = build("ReduceMax", build("Abs", x), build.indices([-1]))
                 x = build("Div", x, peaks := build("Max", peaks, build.constant(torch.finfo().tiny, "f4")))
-            quantized, input_scale, input_zero = build.node_outputs("DynamicQuantizeLinear", [x], 3)
+                input_scale, input_zero = build.constant(UNIT_SCALE, "f4"), build.constant(128, numpy.uint8)
+                quantized = build("QuantizeLinear", x, input_scale, input_zero)
+            else:
+                quantized, input_scale, input_zero = build.node_outputs("DynamicQuantizeLinear", [x], 3)
         else:
             quantized, input_scale, input_zero = self._quantized(build, frozen.site.inputs[0].quantizer, x)
         weight = _transposed(build, frozen, stored.integers(build))

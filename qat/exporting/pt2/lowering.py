@@ -18,7 +18,7 @@ from qat.exporting.pt2.equalization import Execution, absorb_factors
 from qat.exporting.pt2.marked import copy_of
 from qat.exporting.pt2.recurrent import run_recurrence
 from qat.exporting.pt2.taps import tap
-from qat.numerics.activations import round_to_own_grid, token_peaks
+from qat.numerics.activations import round_to_own_grid, round_unit_range, token_peaks
 from qat.numerics.grid import HIGHEST, to_integers
 from qat.numerics.weights import per_row, to_float16
 
@@ -133,7 +133,7 @@ class FloatLowering(nn.Module):
         x = self.equalized(layer, x)
         if dynamic and layer.operands.factors is not None and layer.operands.factors.by_token:
             peaks, bias = token_peaks(x), self.bias(layer)
-            product = F.linear(self.on_own_grid(x / peaks, layer), self.weight(layer)) * peaks
+            product = F.linear(round_unit_range(x / peaks), self.weight(layer)) * peaks
             return product if bias is None else product + bias
         x, weight = self.on_own_grid(x, layer) if dynamic else x, self.weight(layer)
         return F.linear(x, weight, self.bias(layer)) if layer.layer.groups == 1 else stacked_linear(x, weight)

@@ -22,7 +22,7 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize, Wrapper
 from qat.support.pytree import tensors_in
-from qat.support.torch_private import TorchDispatchMode, written_by
+from qat.support.torch_private import TorchDispatchMode, is_wrapper, written_by
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ def _is_real(x: Tensor) -> bool:
 
 
 def _memory(x: Tensor) -> int:
-    return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
+    return id(x.untyped_storage()) if x.layout == torch.strided else id(x)
 
 
 class Tape(TorchDispatchMode):
@@ -76,7 +76,7 @@ class Tape(TorchDispatchMode):
         self.entries: list[_Entry] = []
         self._slots, self._copies = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._is_paused = False
-        #: By address: the memory of the tensors that are not from the tape, such as parameters and buffers. Where an op
+        #: By id: the memory of the tensors that are not from the tape, such as parameters and buffers. Where an op
         #: writes to one, this has a copy from before that, with which each side of a replay starts.
         self._constants: dict[int, torch.UntypedStorage | None] = {}
         self._copied_bytes = 0
@@ -87,7 +87,12 @@ class Tape(TorchDispatchMode):
         written = [x for x in tensors_in(written_by(func, args, kwargs or {})) if _is_real(x)]
         for x in written:
             is_constant = x not in self._slots or _memory(x) in self._constants
-            if is_constant and x.layout == torch.strided and x.numel() and self._constants.get(_memory(x)) is None:
+            if (
+                is_constant
+                and x.layout == torch.strided
+                and not is_wrapper(x)
+                and self._constants.get(_memory(x)) is None
+            ):
                 self._constants[_memory(x)] = x.untyped_storage().clone()
         result = func(*args, **(kwargs or {}))
         if written or any(map(_is_real, tensors_in(result))):
