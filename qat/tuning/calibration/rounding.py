@@ -19,7 +19,8 @@ from qat.tuning.calibration.tape import Sides
 _FEWEST_VECTORS = 32
 #: A refit moves a weight by at most this many levels, so that its nudge fits into a byte.
 _FARTHEST_MOVE = 32
-_LARGEST_GAIN = 1.25
+#: The most by which one layer gets its spread back. A larger ratio is more often chance, or noise that it would amplify.
+_LARGEST_GAIN = 1.05
 #: The shares of each row's best range under plain rounding to try. GPTQ often does better with another.
 _TRIED_RANGES = (1.0, 0.9, 1.1, 0.8, 1.25)
 #: A nudged weight lies this share as far from its level as GPTQ left it. On a boundary, the first optimizer step would
