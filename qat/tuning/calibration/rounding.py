@@ -19,7 +19,7 @@ from qat.tuning.calibration.tape import Sides
 _FEWEST_VECTORS = 32
 #: A refit moves a weight by at most this many levels, so that its nudge fits into a byte.
 _FARTHEST_MOVE = 32
-#: The most by which one layer gets its spread back. A larger ratio is more often chance, or noise that it would amplify.
+#: The most by which one layer gets its spread back. A larger ratio is mostly chance, or noise that it would amplify.
 _LARGEST_GAIN = 1.05
 #: The shares of each row's best range under plain rounding to try. GPTQ often does better with another.
 _TRIED_RANGES = (1.0, 0.9, 1.1, 0.8, 1.25)
