@@ -17,6 +17,7 @@ from qat.support.torch_private import is_view
 
 #: The factor of a channel that bypasses the grid. It is so large that the channel rounds to 0, and sets no range.
 BYPASSING = 2.0**40
+#: The scale of a token that was divided by its absmax.
 UNIT_SCALE = 1 / 127
 
 

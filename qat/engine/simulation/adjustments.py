@@ -91,8 +91,8 @@ class Adjustments:
         self.state = torch.zeros(1 + sum(sizes.values()), 2, dtype=torch.float32)
         counts = {id: math.prod(layer.shape) for id, layer in self.tunable.items()}
         self.nudge_spans, self.nudges = _spans(counts), torch.zeros(sum(counts.values()), dtype=torch.int8)
-        #: A lookup whose table is a tunable layer's weight, and that layer's site.
         owners = {layer.weight: id for id, layer in self.tunable.items()}
+        #: A lookup whose table is a tunable layer's weight, and that layer's site.
         self._tables = {
             site.id: owner
             for site in plan.sites

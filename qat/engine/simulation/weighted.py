@@ -58,6 +58,11 @@ def without_factors(weight: Tensor, factors: Factors | None) -> Tensor:
     return with_factors(weight, factors and factors._replace(values=1 / factors.values))
 
 
+def without_outliers(weight: Tensor, factors: Factors | None) -> Tensor:
+    """The weight with zeros for the channels that bypass the input's grid."""
+    return weight if factors is None or factors.outliers is None else weight.index_fill(1, factors.outliers, 0)
+
+
 def entry_scales(layer: Layer, operands: Operands) -> Tensor:
     """The scale of each entry of the weight, shaped to broadcast over it."""
     assert operands.scale is not None

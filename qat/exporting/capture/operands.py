@@ -13,7 +13,7 @@ from qat.engine.planning.plan import Layer, Site, Sweep
 from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
 from qat.engine.simulation.simulation import Simulation
-from qat.engine.simulation.weighted import Operands, entry_scales, simulate, without_factors
+from qat.engine.simulation.weighted import Operands, entry_scales, simulate, without_factors, without_outliers
 from qat.exporting.capture.convolutions import Rewrite, rewrite_of
 from qat.numerics.activations import Factors
 from qat.numerics.grid import to_integers
@@ -135,9 +135,7 @@ class Freezing(Wrapper):
         operands = self.quantizing.operands(site, call.weight, call.bias, may_fold)
         # A product is rebuilt as a linear layer, and a grouped weight's own layout has no axis of output channels.
         axis = 0 if call.is_product or call.groups > 1 else call.weight_axis
-        plain = None if may_fold else call.weight.detach()
-        if plain is not None and operands.factors is not None and operands.factors.outliers is not None:
-            plain = plain.index_fill(1, operands.factors.outliers, 0)
+        plain = None if may_fold else without_outliers(call.weight.detach(), operands.factors)
         frozen = FrozenLayer(site, site.layer, operands, may_fold, axis, plain=plain)
         if (rewrite := rewrite_of(call, site.layer, self.written_as.get(site.id))) is not None:
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)

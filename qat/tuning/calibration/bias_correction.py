@@ -14,7 +14,7 @@ from torch import Tensor
 from qat.engine.ops.op import Arguments
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer
-from qat.engine.simulation.weighted import Operands, simulated_input
+from qat.engine.simulation.weighted import Operands, simulated_input, without_outliers
 from qat.numerics.fitting.rounding import agreed
 from qat.support.distributed import over_ranks
 from qat.tuning.calibration.measuring import by_channel
@@ -46,8 +46,7 @@ def bias_correction(
     """The same on all ranks. `exact` and `rounded` are the weight, for an input without factors."""
     own, inherited = (rounded.new_zeros(2, len(rounded), dtype=torch.float32) for _ in range(2))
     count = own.new_zeros(())
-    if operands.factors is not None and operands.factors.outliers is not None:
-        exact = exact.index_fill(1, operands.factors.outliers, 0)
+    exact = without_outliers(exact, operands.factors)
     error = exact - rounded
     for index, (in_float, quantized) in enumerate(sides):
         x = simulated_input(layer, quantized.input, operands.factors)
