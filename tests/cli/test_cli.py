@@ -230,7 +230,8 @@ def test_the_text_recipe(scheme):
     }
     transformers.BertTokenizer(vocab=vocabulary).save_pretrained("tiny")
     sizes = {"vocab_size": 8, "dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}
-    transformers.DistilBertModel(transformers.DistilBertConfig(**sizes)).save_pretrained("tiny")
+    # With the usual small weights, so narrow a model stays at chance for a number of steps that depends on the seed.
+    transformers.DistilBertModel(transformers.DistilBertConfig(**sizes, initializer_range=0.2)).save_pretrained("tiny")
     rows = [f"{'film ' * (i % 5)}{word},{word}" for i in range(40) for word in ("good", "bad")]
     Path("reviews.csv").write_text("\n".join(["text,label", *rows]))
     settings = ["optimizer.lr=0.01", "data.batch_size=8", "trainer.max_epochs=5", "logger=csv", f"qconfig={scheme}"]
