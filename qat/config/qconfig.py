@@ -108,26 +108,44 @@ class Weights:
 
     @property
     def multiples(self) -> int:
-        """How many different scales the groups of one row can have."""
-        return 1 if self.group_size is None else self.group_peak // self.integer_range[1]
+        """How many different magnitudes the scales of one row's groups can have."""
+        return 1 if self.group_size is None else self.group_peak // max(map(abs, self.integer_range))
 
     @property
     def peak(self) -> int:
         """The largest magnitude among the integers that an int8 kernel receives."""
         return max(map(abs, self.integer_range)) * self.multiples
 
+    @property
+    def reach(self) -> float:
+        """A row's range ends at this many times its scale, on either side of zero."""
+        lowest, highest = self.integer_range
+        return (highest - lowest) * self.multiples / 2
+
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether there is one more level below zero than above."""
+        return sum(self.integer_range) < 0
+
     def capped(self, peak: int) -> "Weights":
         """These settings with the integers limited to ±`peak`. Explicit `limits` are left as they are."""
         if self.group_size is not None:
-            return replace(self, group_peak=peak)
+            # 64 overflows no more than 63 does, and holds one more multiple of a power of two.
+            return replace(self, group_peak=min(peak + self.is_lopsided, 127))
         if self.limits is not None or self.integer_range[1] <= peak:
             return self
         return replace(self, limits=(-peak, peak))
 
 
 def _weights(bits: int, observer: WeightObserver | None, **settings: Any) -> Weights:
-    default: WeightObserver = "learned" if bits in range(FEW_BITS + 1) else "current"
-    return Weights(observer or default, bits=bits, **settings)
+    are_few = bits in range(2, FEW_BITS + 1)
+    spec = Weights(observer or ("learned" if are_few else "current"), bits=bits, **settings)
+    # With few levels, the one that symmetry leaves out matters. Only a range that may clip can use it.
+    return (
+        replace(spec, limits=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
+        if are_few and spec.observer == "learned"
+        else spec
+    )
 
 
 @dataclass(frozen=True)
@@ -151,7 +169,7 @@ class QConfig:
         >>> qat.QConfig().scheme
         'auto'
         >>> qat.QConfig.static(weight_bits=4).weights.integer_range
-        (-7, 7)
+        (-8, 7)
     """
 
     scheme: Scheme = "auto"

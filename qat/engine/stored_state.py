@@ -4,14 +4,14 @@ import functools
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qat.config.schedule import Phase
-from qat.engine.planning.plan import BESIDE_A_GATE, BY_MAPPING, SLOWER_IN_INT8, Plan
+from qat.engine.planning.plan import BESIDE_A_GATE, BY_MAPPING, SLOWER_IN_INT8, Layer, Plan
 from qat.engine.simulation import learned_ranges
 from qat.engine.simulation.adjustments import IS_SET, VALUE, Adjustments
 from qat.engine.simulation.simulation import ATTRIBUTE, Simulation
@@ -104,15 +104,26 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
         raise CheckpointError(f"The checkpoint's plan is damaged ({first_line(error)}). Use another.") from error
 
 
+def _gained_a_level(earlier: Layer | None, layer: Layer | None) -> bool:
+    """Before version 5, weights of few bits left their lowest level out."""
+    if earlier is None or layer is None or earlier.spec.limits or not layer.spec.is_lopsided:
+        return False
+    spec = replace(layer.spec, limits=None, group_peak=earlier.spec.group_peak)
+    return (earlier.shape, earlier.scheme, earlier.spec) == (layer.shape, layer.scheme, spec)
+
+
 def _is_earlier_plan_of(earlier: Plan, plan: Plan) -> bool:
     """Whether an earlier release made `earlier` from the same model and settings, and planned otherwise.
 
     Before version 3 it knew fewer ops and fusions, so the two may differ in what they quantize. They may differ in how
-    only where `auto` now picks another scheme.
+    only where `auto` now picks another scheme, or a weight has one more level.
     """
     ours, theirs = plan.quantization(), earlier.quantization()
     new_reasons = {SLOWER_IN_INT8: bool(earlier.passing_ops), BESIDE_A_GATE: not earlier.knows_gates}
     replanned = {site.name for site in plan.sites if new_reasons.get(site.note)}
+    if not earlier.knows_gates:
+        layers = {site.name: site.layer for site in earlier.sites}
+        replanned |= {site.name for site in plan.sites if _gained_a_level(layers.get(site.name), site.layer)}
     rules, earlier_rules = ({s.name: (s.rule, s.note == BY_MAPPING) for s in each.sites} for each in (plan, earlier))
     calls, earlier_calls = ({(call.module, call.method) for call in each.calls} for each in (plan, earlier))
     return (

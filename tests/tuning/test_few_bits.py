@@ -66,7 +66,7 @@ def test_ranges_learn_in_an_optimizer_that_was_built_first_and_take_no_weight_de
 def test_four_bit_weights_are_packed_and_run_on_int8_kernels(scheme, group_size):
     model, x = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 64)), torch.randn(16, 256)
     calibrated(model, x, mapping=getattr(qat.QConfig, scheme)(weight_bits=4, group_size=group_size))
-    assert ("-7..7 per group of 32" if group_size else "-7..7 per channel") in qat.describe(model)
+    assert ("-8..7 per group of 32" if group_size else "-8..7 per channel") in qat.describe(model)
     step(model.train(), x)
     report, _ = exported(model, x, tolerance=0.005)
     as_int4 = sum(t.data_type == t.INT4 for t in onnx.load("model.onnx").graph.initializer)

@@ -184,7 +184,8 @@ class Plan:
     traced_in_eval: tuple[str, ...] = ()
     #: The LoRA layers that run with their adapters merged into the weight.
     merged_adapters: tuple[str, ...] = ()
-    #: False if it was made before format version 5, when `auto` made the layers behind a gated product static.
+    #: False if it was made before format version 5, when `auto` made the layers behind a gated product static, and
+    #: weights of few bits had one level less.
     knows_gates: bool = False
 
     def rounded_layers(self) -> set[int]:

@@ -41,7 +41,7 @@ def _packed(build: Builder, stored: StoredWeight, block: int) -> tuple[ir.Value,
         scales = build("Expand", scales, build.indices(list(halves.shape[:2])))
     else:
         multiples = stored.multiples.repeat_interleave((stored.spec.group_size or block) // block, dim=1)
-        small = build.constant(multiples[:, : halves.shape[1]].to(torch.uint8), name="multiples")
+        small = build.constant(multiples[:, : halves.shape[1]].to(torch.int8), name="multiples")
         scales = build("Mul", build("Cast", small, to=_FLOAT), scales)
     return build.constant(halves[..., 0] + 16 * halves[..., 1], name=stored.name), scales
 

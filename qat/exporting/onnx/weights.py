@@ -37,7 +37,7 @@ class StoredWeight:
         if self.multiples is not None:
             group_of = build.indices(torch.arange(self.values.shape[1]) // (self.spec.group_size or 1))
             multiples = self.multiples.view(*self.multiples.shape, *[1] * (values.dim() - 2)).transpose(0, axis)
-            small = build("Cast", build.constant(multiples.to(torch.uint8), name="multiples"), to=_FLOAT)
+            small = build("Cast", build.constant(multiples.to(torch.int8), name="multiples"), to=_FLOAT)
             stored = build(
                 "Mul", build("Cast", stored, to=_FLOAT), build("Gather", small, group_of, axis=int(axis != 1))
             )

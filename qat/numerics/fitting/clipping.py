@@ -44,28 +44,33 @@ def _squared_errors(weight: Tensor, scales: Tensor, spec: Weights, importance: T
     return to_integers(weight, scales, *spec.integer_range).mul_(scales).sub_(weight).square_().mul_(importance)
 
 
-def weight_peaks(rows: Tensor, spec: Weights, importance: Tensor | float = 1.0) -> Tensor:
+def weight_peaks(rows: Tensor, spec: Weights, importance: Tensor | float = 1.0, cautious: bool = False) -> Tensor:
     """For each row, the clipping threshold with the least squared error, between 30% and 100% of its absmax.
 
     `importance` weighs each entry's error. A row in groups loses a fixed share, as `group_multiples` does the rest.
+    `cautious` takes the error's fourth power, which clips less.
     """
     rows = rows.detach().float()
     peaks = rows.abs().amax(dim=1)
     if spec.group_size:
-        return _GROUPED_PEAK * peaks
+        return _GROUPED_PEAK * spec.reach / spec.peak * peaks
     tried = peaks * torch.linspace(1, 0.3, 15, device=rows.device)[:, None]
-    scales = (tried / spec.integer_range[1]).clamp(min=1e-30)[..., None]
-    errors = torch.stack([_squared_errors(rows, scale, spec, importance).sum(1) for scale in scales])
+    scales = (tried / spec.reach).clamp(min=1e-30)[..., None]
+    errors = torch.stack([_squared_errors(rows, s, spec, importance).pow_(1 + cautious).sum(1) for s in scales])
     return tried.gather(0, errors.argmin(dim=0, keepdim=True))[0]
 
 
 def group_multiples(weight: Tensor, scale: Tensor, spec: Weights, importance: Tensor) -> Tensor:
-    """For each group, the multiple of its row's scale with the least weighted squared error."""
+    """For each group, the multiple of its row's scale with the least weighted squared error.
+
+    A negative multiple mirrors a lopsided grid, so that its extra level is on the side that needs it.
+    """
     size = spec.group_size
     assert size is not None
     unclipped = weights.group_multiples(weight, scale, spec)
     steps = range(-1, spec.multiples // 4 + 1)
     tried = torch.stack([(unclipped - step).clamp(1, spec.multiples) for step in steps])
+    tried = torch.cat((tried, -tried)) if spec.is_lopsided else tried
 
     def by_group(multiples: Tensor) -> Tensor:
         errors = _squared_errors(weight, weights.entry_scales(weight, scale, spec, multiples), spec, importance)

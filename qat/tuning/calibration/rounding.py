@@ -70,6 +70,8 @@ def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Seq
     if refits:
         farthest = _FARTHEST_MOVE * in_blocks(weights.per_row(operands.scale, weight).expand(layer.shape), layer)
         target = _refitted(exact, layer, moments, covariance).sub_(exact).clamp_(-farthest, farthest).add_(exact)
+    # With fewer vectors than inputs, the samples miss what the largest weights are for, as in most of a head's classes.
+    is_starved = moments.count < exact.shape[2]
     del moments
     rows = from_blocks(target, layer).view(layer.shape)
     importance = from_blocks(covariance.variances[:, None], layer).view(layer.groups, *layer.shape[1:])
@@ -79,8 +81,9 @@ def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Seq
     searches = entry in state.index.learned and spec.per_channel
     scales, multiples = [operands.scale], None
     if searches:
-        scale = clipping.weight_peaks(rows.flatten(1), spec, importance.flatten(1)) / spec.peak
-        count = 1 if spec.group_size else max(_WEIGHTS_AT_ONCE // rows.numel(), 1)
+        weighing = 1.0 if is_starved else importance.flatten(1)
+        scale = clipping.weight_peaks(rows.flatten(1), spec, weighing, cautious=is_starved) / spec.reach
+        count = 1 if spec.group_size or is_starved else max(_WEIGHTS_AT_ONCE // rows.numel(), 1)
         scales = [(share * scale).clamp(min=MIN_SCALE) for share in _TRIED_RANGES[:count]]
     if spec.group_size:
         multiples = clipping.group_multiples(rows, scales[0], spec, importance)
@@ -92,5 +95,5 @@ def tune_rounding(quantizing: Quantizing, site: Site, weight: Tensor, sides: Seq
     offsets = placed.mul_(weights.entry_scales(rows, scale, spec, multiples)).sub_(operands.weight).flatten(1)
     from_first_rank([offsets, scale, *([] if multiples is None else [multiples])])
     if searches and entry is not None:
-        state.ranges.set_peaks(entry, scale * spec.peak)
+        state.ranges.set_peaks(entry, scale * spec.reach)
     state.adjustments.set_rounding(site.id, offsets, multiples)
