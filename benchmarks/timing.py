@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from qat.numerics.fast import compiled
+
 
 def interleaved_seconds[Key: Hashable](
     steps: dict[Key, Callable[[], object]], rounds: int, warmup: int = 3, repeats: int = 1
@@ -28,18 +30,26 @@ def interleaved_seconds[Key: Hashable](
     return {key: statistics.median(samples[warmup * repeats :]) for key, samples in times.items()}
 
 
-def training_step(model: torch.nn.Module, x: torch.Tensor, bf16: bool = False) -> Callable[[], None]:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
+def training_step(
+    model: torch.nn.Module, x: torch.Tensor, bf16: bool = False, foreach: bool | None = None
+) -> Callable[[], None]:
+    """`foreach` is torch's default on a GPU."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, foreach=foreach)
     labels = torch.randint(10, x.shape[:1], device=x.device)
 
     def step() -> None:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=bf16):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bool(bf16)):
             loss = torch.nn.functional.cross_entropy(model(x), labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
+
+
+def compile_early() -> None:
+    """A long job compiles its kernels within the first seconds. A benchmark cannot wait for that in every row."""
+    compiled.WORTH_COMPILING = 1 << 20
 
 
 def machine(device: str = "cpu") -> str:

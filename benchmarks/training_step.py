@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import peers
 import torch
-from contest import CNNS, TRANSFORMERS, build
-from timing import interleaved_seconds, machine, training_step
+from contest import TRANSFORMERS, build
+from timing import compile_early, interleaved_seconds, machine, training_step
 from torch import Tensor, nn
 
 import qat
@@ -26,6 +26,7 @@ def _nncf(model: nn.Module, x: Tensor) -> nn.Module:
     return peers.nncf_quantized(model, [x[:2]], transformer).train()
 
 
+MODELS = ["resnet18", "mobilenet_v2", "efficientnet_b0", "regnet_y_400mf", *TRANSFORMERS[:2]]
 PEERS = {"FX": peers.fx_training, "PT2E": peers.pt2e_training, "NNCF": _nncf}
 CONTENDERS = {"float": lambda model, x: model, "qat": ours, "qat, BN frozen": lambda *both: ours(*both, True), **PEERS}
 
@@ -52,7 +53,7 @@ def _is_batch_norm(module: nn.Module) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["resnet18", "mobilenet_v2", "efficientnet_b0", *TRANSFORMERS[:2]])
+    parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=64)
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    compile_early()
     columns = [name for name in CONTENDERS if name not in PEERS or name in options.peers]
     precision = "bf16" if options.bf16 else "fp32"
     print(
@@ -74,7 +76,7 @@ def main() -> None:
     for name in options.models:
         torch.compiler.reset()  # Past its limit of recompilations, Dynamo would run the later models uncompiled.
         model, x = (each.to(options.device) for each in build(name, options.batch, options.size, options.tokens))
-        wanted = [contender for contender in columns if name in CNNS or "BN" not in contender]
+        wanted = [contender for contender in columns if name not in TRANSFORMERS or "BN" not in contender]
         steps = {contender: step for contender in wanted if (step := _better_step(contender, model, x, options))}
         seconds = interleaved_seconds(steps, options.rounds, warmup=1)
         ratios = {contender: time / seconds["float"] for contender, time in seconds.items()}

@@ -21,6 +21,7 @@ from qat.support.errors import ConfigError
 from qat.support.examples import as_examples
 from qat.support.torch_private import compiled_inside
 from qat.support.tracing_speed import garbage_collector_paused
+from qat.support.unchanged import own_memory
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -57,6 +58,8 @@ def attach(root: nn.Module, plan: Plan) -> Simulation:
     """Makes `root` run with fake quantization as the plan says, and adds the quantization state to its state dict."""
     _use_torchs_own_ops(root)
     with torch.inference_mode(False):
+        for pretrained in (module for module in root.modules() if hasattr(type(module), "from_pretrained")):
+            own_memory(pretrained)
         adapters = MergedAdapters(root, plan.merged_adapters)
         simulation = Simulation(root, plan)
         simulation.attach()

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qat.engine.simulation.remembering import Remembering, ReplicaResults
 from qat.engine.simulation.simulation import Simulation
 from qat.exporting.agreement import Agreement
 from qat.exporting.capture.dynamic_shapes import fresh, resized, sizes
 from qat.exporting.formats import format_of, open_in, open_tapped_in
 from qat.exporting.interface.boundary import as_in_file, like_a_file
 from qat.exporting.interface.loaded_model import Tapped
-from qat.exporting.remembering import Remembering, RoundedWeights
 from qat.exporting.steps import Steps, compare_steps, compare_with_twin
 from qat.support.errors import ExportError
 from qat.support.examples import Example
@@ -34,7 +34,7 @@ class OpenFile:
         self.tapped: Tapped | None = None
         #: For a format that cannot be tapped: writes the same file with its taps as outputs.
         self.write_twin: Callable[[Path], None] | None = None
-        self.weights = RoundedWeights(simulation)
+        self.weights = ReplicaResults()
 
     def switch_to(self, runtime: str) -> None:
         if runtime != self.runtime_name:

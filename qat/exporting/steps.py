@@ -20,6 +20,7 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation.handler import Handler, Quantize
 from qat.engine.simulation.quantizing import Quantizing
+from qat.engine.simulation.remembering import Remembering, Results
 from qat.engine.simulation.simulation import Simulation
 from qat.engine.simulation.weighted import equalized_input, with_factors
 from qat.engine.tracing.op_facts import MASK_LEVEL
@@ -29,7 +30,6 @@ from qat.exporting.capture.dynamic_shapes import fresh
 from qat.exporting.capture.taps import CHOICE, Tapping, Taps, sweep_key
 from qat.exporting.interface.loaded_model import Tapped
 from qat.exporting.interface.packed_sequences import NotingBatchSizes
-from qat.exporting.remembering import Remembering, RoundedWeights
 from qat.numerics.activations import UNIT_SCALE, Factors, own_grid, token_peaks
 from qat.numerics.grid import FLOOR, USEFUL_LOW
 from qat.numerics.straight_through import straight_through
@@ -88,7 +88,7 @@ def _off(got: Tensor, expected: Tensor, relative: float, more: Tensor | float = 
 
 def _with_gradient_of(x: Tensor, value: Tensor) -> Tensor:
     """For a model that takes gradients inside its `forward`."""
-    return straight_through(x, value) if x.requires_grad and torch.is_grad_enabled() else value
+    return straight_through(x, value)
 
 
 def _share(off: Tensor) -> float:
@@ -195,7 +195,7 @@ def _effect_of_ties(call: LayerCall, layer: Layer, factors: Factors | None) -> T
 class _Following(Remembering):
     """Inside a quantized recurrent op, each time step starts from the hidden state that the file had."""
 
-    def __init__(self, simulation: Simulation, weights: RoundedWeights, taps: _Comparing) -> None:
+    def __init__(self, simulation: Simulation, weights: Results, taps: _Comparing) -> None:
         super().__init__(simulation, weights)
         self.taps = taps
 
@@ -244,7 +244,7 @@ class _Following(Remembering):
 
 
 def compare_steps(
-    steps: Steps, network: nn.Module, simulation: Simulation, weights: RoundedWeights, tapped: Tapped, example: Example
+    steps: Steps, network: nn.Module, simulation: Simulation, weights: Results, tapped: Tapped, example: Example
 ) -> Sequence[Tensor]:
     """Adds one call to `steps`, and returns the file's outputs. `example` is `as_in_file`."""
     runtime, signature = tapped.runtime, tapped.runtime.signature

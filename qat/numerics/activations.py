@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qat.numerics.fast import masks
 from qat.numerics.fast.compiled import Kernel, flat, in_memory_order, shaped
-from qat.numerics.grid import CEILING, FLOOR, USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
+from qat.numerics.grid import USEFUL_HIGH, USEFUL_LOW, affine_grid, to_integers, unbounded_integers
 from qat.numerics.straight_through import straight_through
 from qat.support.torch_private import is_view
 
@@ -62,14 +62,14 @@ def as_observed(x: Tensor, grid: Tensor, factors: Tensor | None) -> Tensor:
 
 def _rounding(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """(`x` after the fused ReLU, its fake-quantized values, where those are not clipped, where gradients pass)."""
-    scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
+    scale, lowest, highest, floor, ceiling, _, _ = grid.unbind()
     scale = scale if factors is None else scale * factors
     exact = x.float()
     active = exact.clamp(floor, ceiling)
     unsaturated = unbounded_integers(active, scale)
     integers = unsaturated.clamp(lowest, highest)
     within = integers == unsaturated
-    return active, integers * scale, within, within & (exact > grid[FLOOR]) & (exact < grid[CEILING])
+    return active, integers * scale, within, within & (exact > floor) & (exact < ceiling)
 
 
 def _round_to_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,6 +88,14 @@ def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> 
     values, mask, found = _round_to_grid(x, grid, factors)
     x.copy_(values)
     return mask, found
+
+
+def _values_on_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> Tensor:
+    scale, lowest, highest, floor, ceiling, _, _ = grid.unbind()
+    scale = scale if factors is None else scale * factors
+    active = x.float().clamp(floor, ceiling)
+    values = unbounded_integers(active, scale).clamp_(lowest, highest).mul_(scale)
+    return values.add_(active.sub_(active)).to(x.dtype)
 
 
 def own_grid(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,13 +128,14 @@ def _range_gradients(gradient: Tensor, x: Tensor, grid: Tensor, factors: Tensor 
     the range's width.
     """
     active, values, within, passes = _rounding(x, grid, factors)
-    rounding = torch.where(within, gradient * (values - active), 0).sum()
-    clipped = torch.where(within, 0, gradient * values)
-    ends = torch.stack((torch.where(values < 0, clipped, 0).sum(), torch.where(values > 0, clipped, 0).sum()))
+    rounding, clipped = torch.where(within, gradient * (values - active), 0), torch.where(within, 0, gradient * values)
+    terms = (torch.where(values < 0, clipped, 0), torch.where(values > 0, clipped, 0), rounding)
+    sums = torch.stack([each.sum(dtype=torch.float32 if x.is_mps else torch.float64) for each in terms]).float()
     shares = grid[1:3].abs() / (grid[2] - grid[1])
-    return torch.where(passes, gradient, 0), ends + rounding * shares.nan_to_num(0)
+    return torch.where(passes, gradient, 0), sums[:2] + sums[2] * shares.nan_to_num(0)
 
 
+_values = Kernel(_values_on_grid)
 _round = Kernel(_round_to_grid)
 _round_in_place = Kernel(_round_to_grid_in_place)
 _round_dynamically = Kernel(round_to_own_grid)
@@ -140,10 +149,10 @@ def _by_channel(x: Tensor, factors: Factors | None) -> tuple[Tensor, Tensor | No
     """
     if factors is None:
         return flat(x), None
-    channels, inner = len(factors.values), x.stride(factors.axis)
+    channels, inner = factors.values.shape[0], x.stride(factors.axis)
     if inner == 1 or channels == 1:
-        return flat(x).view(-1, channels).detach(), factors.values
-    return flat(x).view(-1, channels, inner).detach(), factors.values[:, None].detach()
+        return flat(x).view(-1, channels), factors.values
+    return flat(x).view(-1, channels, inner), factors.values[:, None]
 
 
 class _Learned(torch.autograd.Function):
@@ -180,7 +189,6 @@ def fake_quantize(
     Returns:
         The rounded values in the dtype of `x`, and (-min, max) for the observer.
     """
-    grid = grid.detach()
     if torch.compiler.is_compiling():
         values, mask, found = _round_to_grid(x.detach(), grid, factors and factors.over(x))
         if ends is not None:
@@ -191,25 +199,19 @@ def fake_quantize(
     viewed, per_channel = _by_channel(x, factors)
     if overwrite and ends is None and not is_view(x):
         mask, found = _round_in_place(viewed, grid, per_channel)
-        return masks.straight_through_where(x, flat(mask), None), found
+        return masks.straight_through_where(x, mask, None), found
     values, mask, found = _round(viewed, grid, per_channel)
     if ends is not None:
         return _Learned.apply(x, ends, grid, factors, [shaped(values, x)]), found
-    return masks.straight_through_where(x, flat(mask), shaped(values, x)), found
-
-
-def is_compiled() -> bool:
-    return torch.compiler.is_compiling() or bool(_round.builds or _round_in_place.builds)
+    return masks.straight_through_where(x, mask, shaped(values, x)), found
 
 
 def values_on_grid(x: Tensor, grid: Tensor, factors: Factors | None) -> Tensor:
-    """The values of `fake_quantize`, with no gradient and no extremes. Uncompiled, it takes a third of the time."""
-    scale, lowest, highest, floor, ceiling = grid[:USEFUL_LOW].unbind()
-    if factors is not None:
-        scale = scale * factors.over(x)
-    active = x.float().clamp(floor, ceiling)
-    values = unbounded_integers(active, scale).clamp_(lowest, highest).mul_(scale)
-    return values.add_(active, alpha=0).to(x.dtype)  # As in the kernel, an infinity gives a NaN.
+    """The values of `fake_quantize`, with no gradient and no extremes."""
+    if torch.compiler.is_compiling() or in_memory_order(x) is None:
+        return _values_on_grid(x, grid, factors and factors.over(x))
+    viewed, per_channel = _by_channel(x, factors)
+    return shaped(_values(viewed, grid, per_channel), x)
 
 
 def fake_quantize_dynamically(x: Tensor, by_row: bool = False) -> Tensor:

@@ -86,6 +86,11 @@ class Ranges:
         share = torch.where(seen, state[:, SEEN], 1.0)
         return -state[:, NEGATED_LOW] / share, state[:, HIGH] / share, seen
 
+    def peaks(self) -> Tensor:
+        """The absmax of every row, or -1 where none was ever set."""
+        low, high, seen = self.bounds(slice(None))
+        return torch.where(seen, torch.maximum(-low, high), -1.0)
+
     def grids(self) -> tuple[Tensor, Tensor]:
         """The activations' grids, as (activations, 7), and their scales, as (activations,).
 

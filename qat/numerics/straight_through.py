@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qat.support.torch_private import is_plain, with_history_of
+
 
 class _Substitute(torch.autograd.Function):
     """Stands `values` in for `x`, and passes the gradient straight to `x`."""
@@ -22,4 +24,6 @@ def straight_through(x: Tensor, values: Tensor) -> Tensor:
     """Returns `values`, the rounded form of `x`, and passes their gradient to `x` unchanged."""
     if torch.compiler.is_compiling():
         return values + (x - x.detach())
-    return _Substitute.apply(x, [values])
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return values
+    return with_history_of(x, values) if is_plain(x) else _Substitute.apply(x, [values])

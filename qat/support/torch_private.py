@@ -32,9 +32,35 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether it is of a subclass that runs its own ops, and so may have no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it has memory of its own, and no dispatch mode is watching the ops."""
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and not torch._C._len_torch_dispatch_stack()
+
+
+def with_history_of(x: Tensor, values: Tensor) -> Tensor:
+    """`values`, which autograd takes for an alias of the plain tensor `x`. A Python function would be slower."""
+    alias = torch.ops.aten._unsafe_view.default(x, x.shape)
+    alias.data = values
+    return alias
+
+
+def watch_writes(tensor: Tensor) -> None:
+    """Marks its memory as copy-on-write with no other owner. The next write removes the mark, and copies nothing."""
+    torch._lazy_clone(tensor.detach())
+
+
+def is_watched(tensor: Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)
 
 
 def in_backward() -> bool:

@@ -77,7 +77,7 @@ def outputs_of(folder):
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_inductors_kernels_and_the_uncompiled_ops_give_the_cpus_bits(dtype, compiles, monkeypatch):
-    monkeypatch.setattr(compiled.Kernel, "training", True)
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 0)
     monkeypatch.setattr(compiled.Kernel, "compiler_works", compiles)
     for name in ("_round", "_round_dynamically"):
         monkeypatch.setattr(activations, name, compiled.Kernel(getattr(activations, name).function))
@@ -95,7 +95,7 @@ def test_inductors_kernels_and_the_uncompiled_ops_give_the_cpus_bits(dtype, comp
 
 @cuda
 def test_a_learned_ranges_gradient_is_the_cpus(monkeypatch):
-    monkeypatch.setattr(compiled.Kernel, "training", True)
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 0)
     x, results = torch.randn(1024, 1024), []
     for device, compiles in (("cpu", False), (GPU, True)):
         monkeypatch.setattr(compiled.Kernel, "compiler_works", compiles)

@@ -138,11 +138,13 @@ def test_several_and_combined_validation_loaders(mode):
 def test_without_a_cpp_compiler_it_trains_to_the_same_bits_and_exports():
     program = """
 import sys, torch, qat
+from unittest import mock
 from nets import Net, calibrated, step
 torch.manual_seed(0)
 x = torch.randn(16, 3, 64, 64)
 model = calibrated(Net(), x).train()
-step(model, x)
+with mock.patch("qat.numerics.fast.compiled.WORTH_COMPILING", 1 << 20):
+    step(model, x)
 qat.export(model, "model.onnx", x, runtimes="onnxruntime")
 torch.save(model.state_dict(), sys.argv[1])
 """

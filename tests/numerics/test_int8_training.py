@@ -9,7 +9,9 @@ from nets import calibrated, relative_error
 from torch import nn
 
 import qat
-from qat.numerics.fast import integer_forward, onednn
+from qat.engine.simulation import rounded
+from qat.engine.simulation.simulation import simulation_of
+from qat.numerics.fast import compiled, integer_forward, onednn
 
 pytestmark = pytest.mark.skipif(not onednn.kernels_work(), reason="needs an x86 CPU")
 
@@ -95,3 +97,52 @@ def test_a_gradient_penalty_has_the_simulations_gradient():
             (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
             found.append(torch.autograd.grad(slope.square().sum(), model[0].weight)[0])
     assert relative_error(*found) < 5e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [8, 4])
+def test_compiled_weight_kernels_give_the_same_bits(bits, monkeypatch):
+    """A resumed run compiles at another step than an unbroken one."""
+    convolutions = nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 8, 3), nn.Flatten()
+    model, x = nn.Sequential(*convolutions, nn.Linear(128, 32)), torch.randn(64, 8, 8, 8) * torch.rand(8, 1, 1)
+    model[1].running_var.uniform_(0.5, 2)
+    mapping = qat.QConfigMapping().set_global(qat.QConfig.static(weight_bits=bits))
+    mapping.set_module_name("5", qat.QConfig.static(weight_bits=4, group_size=32) if bits == 4 else None)
+    model = calibrated(model.to(memory_format=torch.channels_last), x, mapping=mapping)
+    twin = copy.deepcopy(qat.set_phase(model, freeze_bn=True))
+    expected = outputs_and_gradients(model, x)
+    monkeypatch.setattr(rounded, "_kernels", {})
+    monkeypatch.setattr(rounded, "Kernel", CompilingAtOnce)
+    torch.testing.assert_close(outputs_and_gradients(twin, x), expected, rtol=0, atol=0)
+    assert compiled.Kernel.compiler_works
+    assert rounded._kernels and all(kernel.builds for kernel in rounded._kernels.values())
+
+
+class CompilingAtOnce(compiled.Kernel):
+    def __call__(self, *arguments):
+        with mock.patch.object(compiled, "WORTH_COMPILING", 0):
+            return super().__call__(*arguments)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_and_learned_scales_get_the_gradients_of_torchs_learnable_fake_quant(frozen):
+    model, x = nn.Sequential(nn.Conv2d(4, 8, 3, bias=False), nn.BatchNorm2d(8)), torch.randn(64, 4, 6, 6)
+    nn.init.normal_(model[0].weight)
+    nn.init.uniform_(model[1].weight, 0.5, 2)
+    plain = copy.deepcopy(model).train(not frozen)
+    qconfig = qat.QConfig.weight_only(weight_bits=4, tune_rounding=False, correct_bias=False)
+    qat.set_phase(calibrated(model, x, mapping=qconfig), freeze_bn=frozen)
+    scale = (simulation_of(model).ranges.peaks() / 7.5).requires_grad_()
+    ours, target = model.train()(x), torch.randn(64, 8, 4, 4)
+    # torch's per-channel op stops the gradient half a level earlier than its per-tensor op does.
+    rows = zip(plain[0].weight, scale.split(1), strict=True)
+    weight = torch.stack(
+        [torch._fake_quantize_learnable_per_tensor_affine(*row, torch.zeros(1), -8, 7) for row in rows]
+    )
+    theirs = plain[1](nn.functional.conv2d(x, weight))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    got = torch.autograd.grad((ours * target).sum(), (model[0].weight, model._qat_range_steps))
+    expected = torch.autograd.grad((theirs * target).sum(), (plain[0].weight, scale))
+    assert (expected[0] == 0).any()
+    assert relative_error(got[0], expected[0]) < 1e-3
+    assert relative_error(got[1][:, 1], expected[1] * scale) < 1e-3

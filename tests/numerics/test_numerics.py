@@ -11,8 +11,8 @@ from torch import nn
 from torch.ao.quantization import observer
 
 import qat
-from qat.config.qconfig import Activations, Weights
-from qat.numerics import activations, weights
+from qat.config.qconfig import Activations
+from qat.numerics import activations
 from qat.numerics.fast import compiled
 from qat.numerics.ranges import Observed, Ranges
 
@@ -60,14 +60,13 @@ def test_fused_relu6_matches_the_separate_ops():
 
 
 def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch):
-    monkeypatch.setattr(compiled.Kernel, "training", True)
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 0)
 
     def run(x):
-        rounded = weights.fake_quantize_weight(x, weights.channel_peaks(x) / 127, Weights())
-        quantize = activations.fake_quantize
-        return rounded, [with_gradient(lambda t, o=o: quantize(t, grid(0.013, 9), overwrite=o)[0], x) for o in (0, 1)]
+        quantize, values = activations.fake_quantize, activations.values_on_grid(x, grid(0.013, 9), None)
+        return values, [with_gradient(lambda t, o=o: quantize(t, grid(0.013, 9), overwrite=o)[0], x) for o in (0, 1)]
 
-    inputs = [torch.randn(16, 32, 32, 33), torch.randn(9, 7, 31, 31).contiguous(memory_format=torch.channels_last)]
+    inputs = [torch.randn(32, 32, 32, 33), torch.randn(9, 7, 31, 31).contiguous(memory_format=torch.channels_last)]
     monkeypatch.setattr(activations, "_round", compiled.Kernel(activations._round.function))
     results = [run(x) for x in inputs]
     assert (len(activations._round.builds), len(activations._round.by_shapes)) == (1, 2)
@@ -77,17 +76,27 @@ def test_compiled_kernels_equal_the_uncompiled_ones_for_every_shape(monkeypatch)
 
 
 def test_a_compiled_kernel_is_never_used_for_a_layout_that_it_was_not_built_for(monkeypatch):
-    monkeypatch.setattr(compiled.Kernel, "training", True)
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 0)
     kernel, x = compiled.Kernel(lambda x, y: x * y), torch.randn(1024, 512)
     kernel(x, x[1])
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 1 << 30)
     for other, factor in ((x[:8], x[2]), (x[:9, ::2], x[3, :256]), (x[:8], x[0, :1]), (x[:8].half(), x[2])):
         assert torch.equal(kernel(other, factor), other * factor)
-    assert len(kernel.by_shapes) == 2
+    assert sum(map(callable, kernel.by_shapes.values())) == 2
+
+
+def test_a_kernel_is_compiled_only_once_that_has_begun_to_pay(monkeypatch):
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 10 << 20)
+    kernel, x, builds = compiled.Kernel(lambda x, y: x * y), torch.randn(2048, 512), []
+    for _ in range(12):
+        assert torch.equal(kernel(x, x[1]), x * x[1])
+        builds.append(len(kernel.builds))
+    assert builds == [0] * 9 + [1] * 3
 
 
 def test_a_machine_without_a_compiler_gets_the_same_result(monkeypatch):
     monkeypatch.setattr(compiled.Kernel, "compiler_works", True)
-    monkeypatch.setattr(compiled.Kernel, "training", True)
+    monkeypatch.setattr(compiled, "WORTH_COMPILING", 0)
     kernel, x = compiled.Kernel(lambda x: x * 3.25), torch.randn(1 << 19)
     broken = {"cpp.cxx": (None, "no-such-compiler"), "fx_graph_cache": False}
     with torch._inductor.config.patch(broken), pytest.warns(UserWarning, match="uncompiled"):

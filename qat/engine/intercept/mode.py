@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from qat.engine.intercept.scope import Scope, current
 from qat.engine.intercept.site_lookup import Flow
 from qat.engine.ops.op import Arguments, Op
-from qat.engine.ops.table import look_up, tensors_read
+from qat.engine.ops.table import BY_FUNCTION, look_up, tensors_read
 from qat.support.pytree import tensors_in
 from qat.support.torch_private import own_parameters
 
@@ -31,7 +31,10 @@ class Frame:
 
     def advance(self, flow: Flow, label: str) -> int | None:
         """The id of the site or call that comes next under that label. None if there is none."""
-        found = None if self.state is None else flow.follow(self.state, self.training, label)
+        if self.state is None:
+            return None
+        if (found := flow.edges.get((self.state, self.training, label))) is None:
+            found = flow.follow(self.state, self.training, label)
         if found is not None:
             self.state = found
         return found
@@ -84,6 +87,10 @@ class Walker(TorchFunctionMode):
         """Runs an op that is never quantized."""
         return function(*args, **kwargs)
 
+    def watches_other_ops(self) -> bool:
+        """Whether `passing` must see the functions that are not in the table."""
+        return True
+
     def within(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls the function as a part of this pass."""
         outer = current.walker
@@ -110,7 +117,7 @@ class Walker(TorchFunctionMode):
                 result = self._dispatch(self.frame, scope.forward, whole, args, kwargs)
         finally:
             self.frame = outer
-        if outer is not None:
+        if outer is not None and outer.from_input is not None:
             outer.note_from_input(result)
         return result
 
@@ -119,6 +126,8 @@ class Walker(TorchFunctionMode):
         frame = self.frame
         if frame is None or frame.hidden:
             return func(*args, **kwargs)
+        if func not in BY_FUNCTION and frame.from_input is None and not self.watches_other_ops():
+            return func(*args, **kwargs)  # Most calls end here, such as those of `x.shape`.
         op = look_up(func, args, kwargs)
         if op is not None and op.decomposition is not None:
             return self.within(op.decomposition, *args, **kwargs)
@@ -135,8 +144,7 @@ class Walker(TorchFunctionMode):
         try:
             if op is not None and op.role not in ("keeps_range", "float") and op.name not in self.passing_ops:
                 arguments = Arguments(op, args, kwargs)
-                # Arithmetic on scalars, as on losses, and on integers is never a site.
-                if op.role == "weighted" or any(operand.dim() > 0 for operand in arguments.operands()):
+                if op.role == "weighted" or arguments.has_activation():
                     return self.site(function, arguments, _label(frame.scope.module, arguments))
             return self.passing(function, op, args, kwargs)
         finally:
@@ -148,8 +156,9 @@ def _label(module: nn.Module, arguments: Arguments) -> str:
     op = arguments.op
     if op.role == "own_range" or op.role == "weighted":
         for name, parameter in own_parameters(module).items():
-            if parameter is not None and any(parameter is argument for argument in arguments.args):
-                return op.name if name in ("weight", "bias") else f"{op.name}:{name}"
+            for argument in arguments.args:
+                if argument is parameter and parameter is not None:
+                    return op.name if name in ("weight", "bias") else f"{op.name}:{name}"
     if op.name in ON_A_PARAMETER and any(isinstance(argument, nn.Parameter) for argument in arguments.args):
         return ON_A_PARAMETER[op.name]
     return op.name

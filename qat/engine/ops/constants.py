@@ -27,6 +27,16 @@ UNPLANNED = {
 }
 
 
+def _tensor(token: str, root: nn.Module) -> Any:
+    module, _, name = token[1:].rpartition(".")
+    return getattr(root.get_submodule(module), name)
+
+
+def tensors_of(steps: Sequence[AffineStep], root: nn.Module) -> list[Tensor]:
+    """The model's tensors that the steps read."""
+    return [_tensor(str(token), root) for _, formula in steps for token in formula if str(token).startswith("@")]
+
+
 def evaluate(formula: Formula, root: nn.Module) -> Tensor:
     """The constant as a vector in fp32."""
     stack: list[Any] = []
@@ -39,8 +49,7 @@ def evaluate(formula: Formula, root: nn.Module) -> Tensor:
             second = stack.pop()
             stack.append(BINARY[token](stack.pop(), second))
         else:
-            module, _, name = token[1:].rpartition(".")
-            tensor = getattr(root.get_submodule(module), name)
+            tensor = _tensor(token, root)
             # A sharded module gathers its parameters only once it runs, which is after the layer.
             stack.append((tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).flatten().float())
     return stack.pop()

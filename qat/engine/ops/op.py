@@ -1,7 +1,7 @@
 """What a row of the op table says, and the arguments of one call of such an op."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor
@@ -98,6 +98,11 @@ class Op:
     applies: Callable[["Arguments"], bool] | None = None
     #: For a composite op: a function that computes it from other ops of the table.
     decomposition: Callable[..., Any] | None = None
+    #: By a parameter's name: its position.
+    positions: dict[str, int] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "positions", {name: index for index, name in enumerate(self.parameters)})
 
 
 class Arguments:
@@ -107,7 +112,7 @@ class Arguments:
         self.op, self.args, self.kwargs = op, list(args), dict(kwargs)
 
     def _place(self, name: str) -> tuple[Any, Any]:
-        if name in self.op.parameters and (position := self.op.parameters.index(name)) < len(self.args):
+        if (position := self.op.positions.get(name)) is not None and position < len(self.args):
             return self.args, position
         for alias in _ALIASES.get(name, ()):
             if alias in self.kwargs:
@@ -115,8 +120,9 @@ class Arguments:
         return self.kwargs, name
 
     def get(self, name: str, default: Any = None) -> Any:
-        holder, key = self._place(name)
-        return holder[key] if holder is self.args else holder.get(key, default)
+        if (position := self.op.positions.get(name)) is not None and position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(self._place(name)[1], default) if self.kwargs else default
 
     def set(self, name: str, value: Any) -> None:
         holder, key = self._place(name)
@@ -128,15 +134,24 @@ class Arguments:
         if self.op.operands is None:
             places = [(self.args, i) for i in range(len(self.args))] + [(self.kwargs, k) for k in self.kwargs]
         else:
-            places = [self._place(name) for name in self.op.operands if self.get(name) is not None]
+            places = [self._place(name) for name in self.op.operands]
         slots: list[tuple[Any, Any]] = []
         for holder, key in places:
-            if type(holder[key]) in (list, tuple) and any(isinstance(x, Tensor) for x in holder[key]):
-                items = holder[key] = list(holder[key])
-                slots += [(items, i) for i in range(len(items))]
-            else:
-                slots.append((holder, key))
-        return [(h, k) for h, k in slots if isinstance(h[k], Tensor) and h[k].is_floating_point()]
+            value = holder[key] if holder is self.args else holder.get(key)
+            if isinstance(value, Tensor):
+                if value.dtype.is_floating_point:
+                    slots.append((holder, key))
+            elif type(value) in (list, tuple) and any(isinstance(x, Tensor) for x in value):
+                items = holder[key] = list(value)
+                slots += [(items, i) for i, x in enumerate(items) if isinstance(x, Tensor) and x.is_floating_point()]
+        return slots
+
+    def has_activation(self) -> bool:
+        """Arithmetic on scalars, as on losses, and on integers is never a site."""
+        for holder, key in self.slots():  # noqa: SIM110  (A generator would take longer than the test.)
+            if holder[key].ndim:
+                return True
+        return False
 
     def use_running_statistics(self) -> None:
         """Makes a batch norm that has some use them. Any other op stays as it is."""

@@ -31,7 +31,8 @@ class Rounding(NamedTuple):
     multiples: Tensor | None
 
     def applied_to(self, weight: Tensor) -> Tensor:
-        return torch.addcmul(weight, self.nudges, per_row(self.units, weight)).to(weight.dtype)
+        # Not `addcmul`, which rounds once where a compiled kernel rounds twice.
+        return (weight + self.nudges * per_row(self.units, weight)).to(weight.dtype)
 
 
 def _multiplying(plan: Plan) -> dict[int, Layer]:

@@ -66,6 +66,10 @@ class ForwardPass(Walker):
         return again
 
     def open(self, scope: Scope) -> tuple[int | None, Op | None]:
+        frame = self.frame
+        if frame is not None and (call := self.index.calls.get((frame.state, frame.training, scope.key))) is not None:
+            frame.state = call  # As it was traced, which is the usual case.
+            return call, self.index.wholes.get(scope.key)
         call = self.index.entries.get(scope.key)
         is_idle = call is not None and ~call not in self.index.before_quantized
         if self.frame is not None and not (is_idle and self._is_untraced(self.frame, module_label(scope.key))):
@@ -84,13 +88,14 @@ class ForwardPass(Walker):
 
     def enter(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = scope.module
-        if not (module.training and isinstance(module, BatchNorm) and self.phases[scope.name].freeze_bn):
+        if not (isinstance(module, BatchNorm) and module.training and self.phases[scope.name].freeze_bn):
             return super().enter(scope, args, kwargs)
-        module.training = False  # This also stops `num_batches_tracked`, which the op never sees.
+        # This also stops `num_batches_tracked`, which the op never sees. A module's own `setattr` is slow.
+        module.__dict__["training"] = False
         try:
             return super().enter(scope, args, kwargs)
         finally:
-            module.training = True
+            module.__dict__["training"] = True
 
     def site(self, function: Callable[..., Any], arguments: Arguments, label: str) -> Any:
         frame = self.frame
@@ -110,6 +115,9 @@ class ForwardPass(Walker):
         if self.handler.sees_other_ops:
             return self.handler.other_op(function, args, kwargs)
         return function(*args, **kwargs)
+
+    def watches_other_ops(self) -> bool:
+        return self.handler.sees_other_ops or bool(self.carried)
 
     def _is_outside_network(self) -> bool:
         """Whether the pass is behind its last quantized op, as a loss is, or in a method that has none."""

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from qat.engine.intercept.scope import scope_key
-from qat.engine.intercept.site_lookup import Flow
+from qat.engine.intercept.site_lookup import Flow, module_label
 from qat.engine.ops.op import Op
 from qat.engine.planning.plan import Plan
 from qat.numerics.ranges import Observed
@@ -20,6 +20,12 @@ class PlanIndex:
 
     def __init__(self, plan: Plan) -> None:
         self.flow = Flow(plan.edges, plan.unrolled)
+        #: The edges into the calls of modules, with the scope's key in place of the label.
+        self.calls: dict[tuple[int | None, bool, str], int] = {
+            (state, training, label[1:]): id
+            for state, training, label, id in plan.edges
+            if label == module_label(label[1:])
+        }
         #: The sites that a handler has work at, by id.
         self.active = {site.id: site for site in plan.sites if site.status not in ("float", "keeps_range")}
         #: A module that is called directly runs as its first traced call.

@@ -15,6 +15,7 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
 from qat.engine.simulation import learned_ranges, recurrent, weighted
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
+from qat.engine.simulation.rounded import Rounded, on_float_kernels, on_int8_kernels, round_operands
 from qat.engine.simulation.state import QuantizationState
 from qat.numerics.activations import (
     Factors,
@@ -22,7 +23,6 @@ from qat.numerics.activations import (
     extremes,
     fake_quantize,
     fake_quantize_dynamically,
-    is_compiled,
     values_on_grid,
 )
 
@@ -47,7 +47,7 @@ class Quantizing(Handler):
 
     def __init__(self, state: QuantizationState, observing: bool = False, fitted: bool = True) -> None:
         self.state, self.index, self.phases = state, state.index, state.phases
-        self.grids, self.scales = state.ranges.grids()
+        self.refresh()
         self.factors = state.adjustments.factors
         self.corrections = state.adjustments.corrections if fitted else {}
         self.roundings = state.adjustments.roundings if fitted else {}
@@ -58,6 +58,12 @@ class Quantizing(Handler):
         self.has_learned = False
         #: A cell in a loop rounds its weights once, and not at every time step.
         self.rounded_matrices: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+
+    def refresh(self) -> None:
+        """Reads each quantizer's grid and scale, and the ranges of the weights that have an observer."""
+        ranges = self.state.ranges
+        self.grids, self.scales = (each.unbind() for each in ranges.grids())
+        self.peaks = ranges.peaks() if self.index.weight_entries else None
 
     def for_recomputation(self) -> "Quantizing":
         again = copy.copy(self)
@@ -98,7 +104,7 @@ class Quantizing(Handler):
         if not phase.fake_quant:
             self._note(quantizer, extremes(as_observed(x.detach(), grid, factors and factors.over(x))))
             return x
-        if not (self.learning or x.requires_grad or is_compiled()):
+        if not (self.learning or x.requires_grad):
             return values_on_grid(x, grid, factors)
         ends = self._learned_ends(quantizer, phase)
         if ends is not None and memory != "fresh":
@@ -122,10 +128,10 @@ class Quantizing(Handler):
             if call.unrounded_input is not None:  # The quantizer may be another module's, and drop the outliers.
                 return LayerOutput(call.run(call.unrounded_input, call.weight, call.bias))
             return LayerOutput(call.run_in_float())
-        operands = self.operands(site, call.weight, call.bias, folds)
-        input_grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
-        output = weighted.on_int8_kernels(layer, call, operands, input_grid)
-        return LayerOutput(weighted.simulate(layer, call, operands) if output is None else output, folds)
+        round = functools.partial(self.rounded, site, call.weight, call.bias, folds)
+        grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
+        output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: round(as_integers=True))
+        return LayerOutput(on_float_kernels(layer, call, round()) if output is None else output, folds)
 
     def _observe_weight(self, site: Site, weight: Tensor, affine: tuple[Tensor, Tensor] | None) -> None:
         assert site.layer is not None
@@ -150,29 +156,37 @@ class Quantizing(Handler):
         """The weight times the equalization factors of the layer's input."""
         return weighted.with_factors(weight, self.input_factors(site))
 
-    def operands(
-        self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False
-    ) -> weighted.Operands:
-        """The layer's weight and bias as they are about to be rounded, with their scales."""
-        ranges, adjustments = self.state.ranges, self.state.adjustments
-        if self.roundings and (owner := adjustments.rounding_site(site.id)) != site.id:
-            return self.operands(self.index.active[owner], weight)._replace(bias=None, bias_scale=None)
-        assert site.layer is not None
-        entry = self.index.weight_entries.get(site.id)
-        observed = None if entry is None else ranges.bounds(ranges.rows(entry))
+    def sources(self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False) -> weighted.Sources:
+        if self.roundings and (owner := self.state.adjustments.rounding_site(site.id)) != site.id:
+            return self.sources(self.index.active[owner], weight)._replace(bias=None, input_scale=None)
+        layer, observed, gain = site.layer, None, None
+        assert layer is not None
+        if self.peaks is not None and (entry := self.index.weight_entries.get(site.id)) is not None:
+            observed = self.peaks[self.state.ranges.rows(entry)]
+            observed = observed if layer.spec.per_channel else observed.repeat_interleave(len(weight) // layer.blocks)
         # With an input of more than 8 bits the layer runs in float, so its bias needs no int32 grid.
         has_int8_input = site.inputs and not self.state.plan.quantizers[site.inputs[0].quantizer].spec.wide
         input_scale = self.scales[site.inputs[0].quantizer] if has_int8_input else None
         if (correction := self.corrections.get(site.id)) is not None:
             bias = (correction if bias is None else bias + correction).to(weight.dtype)
-        affine = self.batch_norm_affine(site, folds)
-        factors, rounding = self.input_factors(site), self.roundings.get(site.id)
-        operands = weighted.resolve(
-            site.layer, weighted.with_factors(weight, factors), bias, affine, folds, input_scale, observed, rounding
-        )
-        outliers = None if factors is None or factors.outliers is None else weight.index_select(1, factors.outliers)
-        ends = self._learned_ends(entry, self.phases[site.module])
-        return operands._replace(factors=factors, ends=ends, outlier_weight=outliers)
+        if (affine := self.batch_norm_affine(site, folds)) is not None:
+            gain, shift = affine
+            bias = (shift if bias is None else bias * gain + shift).to(weight.dtype) if folds else bias
+        rounding, factors = self.roundings.get(site.id), self.input_factors(site)
+        return weighted.Sources(layer, weight, bias, gain, folds, input_scale, observed, rounding, factors)
+
+    def operands(
+        self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False
+    ) -> weighted.Operands:
+        """The layer's weight and bias as they are about to be rounded, with their scales."""
+        return weighted.resolve(self.sources(site, weight, bias, folds))
+
+    def rounded(
+        self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False, as_integers: bool = False
+    ) -> Rounded:
+        owner = self.state.adjustments.rounding_site(site.id) if self.roundings else site.id
+        ends = self._learned_ends(self.index.weight_entries.get(owner), self.phases[self.index.active[owner].module])
+        return round_operands(self.sources(site, weight, bias, folds), ends, as_integers)
 
     # Recurrent layers
 
@@ -196,9 +210,8 @@ class Quantizing(Handler):
         phase = self.phases[site.module]
         if self.observing and phase.observe and id in self.index.weight_entries:
             self._observe_weight(site, weight, None)
-        rounded = weighted.simulated_weight(site.layer, self.operands(site, weight)) if phase.fake_quant else weight
-        self.rounded_matrices[key] = weight, rounded
-        return rounded
+        self.rounded_matrices[key] = weight, self.rounded(site, weight).weight if phase.fake_quant else weight
+        return self.rounded_matrices[key][1]
 
     def matrix_input(self, quantize: Quantize, id: int, x: Tensor) -> Tensor:
         """What the recurrent matrix with this site id multiplies, given `x`."""

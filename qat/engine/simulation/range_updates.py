@@ -40,6 +40,9 @@ class RangeUpdates:
         self.state = state
         self._start()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"state": self.state}
+
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         """A copy of the model starts afresh, since the original's optimizer or callback does not train it."""
         self.state = attributes["state"]
@@ -48,6 +51,7 @@ class RangeUpdates:
     def _start(self) -> None:
         self._manual = self._has_optimizer = False
         self._weights_version = 0
+        self._optimizers = weakref.WeakKeyDictionary[Optimizer, tuple[int, bool]]()
         _watch_optimizers()
         _living[next(_serial)] = self
 
@@ -73,8 +77,12 @@ class RangeUpdates:
             self.state.ranges.commit(widen=widen, restart=restart, moves=moves)
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        return any(id(parameter) in held for parameter in self.state.root.parameters())
+        """Every step of every optimizer asks, so the answer is kept until it gets more parameters."""
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if (known := self._optimizers.get(optimizer)) is None or known[0] != count:
+            held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            known = self._optimizers[optimizer] = count, any(id(p) in held for p in self.state.root.parameters())
+        return known[1]
 
     def before_step(self, optimizer: Optimizer) -> None:
         updates, original = self.state.range_steps, self.state.original

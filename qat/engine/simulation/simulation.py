@@ -19,8 +19,8 @@ from qat.engine.simulation.forward import ForwardPass
 from qat.engine.simulation.handler import Handler
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.range_updates import RangeUpdates
+from qat.engine.simulation.remembering import Remembering, Results
 from qat.engine.simulation.state import QuantizationState
-from qat.numerics.fast.compiled import Kernel
 from qat.support.errors import ConfigError, QatError, first_line
 from qat.support.examples import Example
 from qat.support.gradients import differentiably
@@ -60,7 +60,7 @@ class Simulation(QuantizationState):
             helper = Scope(self, module, scopes[module].module, method)
             scopes[helper.key] = helper
         super().__init__(root, plan, scopes)
-        self.range_updates, self.draws = RangeUpdates(self), Draws()
+        self.range_updates, self.draws, self._memory = RangeUpdates(self), Draws(), Results()
         self._make_handler: Callable[[], Handler] | None = None
         self._interceptor: Interceptor | None = None
         self._scheduled = self._observes_in_eval = False
@@ -137,12 +137,12 @@ class Simulation(QuantizationState):
         random_state = None
         if not (torch.compiler.is_compiling() or in_func_transform()):
             random_state = RandomState(self.root) if self.draws.are_wanted and torch.is_grad_enabled() else None
-            self._catch_up(observing)
+            self._catch_up()
             if not self.samples.is_full and (observing or self.samples.is_calibrating) and scope.key == "":
                 self.samples.add(Example(args, kwargs))
             if scope.key in self.index.shared and not observing and self.phases[scope.name].fake_quant:
                 self.require_alike_calls(scope.name)
-        handler = Quantizing(self, observing) if self._make_handler is None else self._make_handler()
+        handler = self._usual_handler(observing) if self._make_handler is None else self._make_handler()
         run = functools.partial(ForwardPass(self, handler).run, scope)
         try:
             output = differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
@@ -157,10 +157,17 @@ class Simulation(QuantizationState):
             self.draws.add(random_state, output, args, kwargs)
         return output
 
-    def _catch_up(self, observing: bool) -> None:
+    def _usual_handler(self, observing: bool) -> Handler:
+        if torch.compiler.is_compiling() or in_func_transform():
+            return Quantizing(self, observing)
+        if observing or torch.is_grad_enabled():
+            self._memory.entries.clear()  # Training needs the room.
+            return Quantizing(self, observing)
+        return Remembering(self, self._memory)
+
+    def _catch_up(self) -> None:
         """Reacts to what has happened to the model since its last forward pass."""
         activation_checkpointing.install()
-        Kernel.training = torch.is_grad_enabled() and observing
         self.adjustments.catch_up()
         self.range_updates.settle()
         if self.original.is_waiting and torch.is_grad_enabled() and self.quantizes:

@@ -132,7 +132,9 @@ class Marking(Handler):
                 weight = swap_output_axis(weight, call.weight_axis, call.groups)
             bias = None if frozen.operands.bias is None else marker("Bias", [], shape[:1], **key)
             output = call.run_stored(x, weight, bias)
-        return LayerOutput(with_outliers(output, call, frozen.operands), frozen.folded)
+        return LayerOutput(
+            with_outliers(output, call, frozen.operands.factors, frozen.operands.outlier_weight), frozen.folded
+        )
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         """One marker for the whole op, in float too: torch would unroll it over the example's length."""

@@ -12,11 +12,11 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer, Site, Sweep
 from qat.engine.simulation.handler import LayerOutput, Quantize, Wrapper
 from qat.engine.simulation.quantizing import Quantizing, matrices_of
+from qat.engine.simulation.rounded import on_float_kernels, simulated
 from qat.engine.simulation.simulation import Simulation
-from qat.engine.simulation.weighted import Operands, entry_scales, simulate, without_factors, without_outliers
+from qat.engine.simulation.weighted import Operands, weight_integers, without_factors, without_outliers
 from qat.exporting.capture.convolutions import Rewrite, rewrite_of
 from qat.numerics.activations import Factors
-from qat.numerics.grid import to_integers
 from qat.numerics.weights import group_multiples, per_group
 from qat.support.torch_private import name_of
 
@@ -47,7 +47,7 @@ class FrozenLayer:
         """(the weight's integers, each group's multiple of its row's scale if there are groups). Both are fp32."""
         weight, scale, spec = self.operands.weight.detach().float(), self.operands.scale, self.layer.spec
         assert scale is not None
-        integers = to_integers(weight, entry_scales(self.layer, self.operands), *spec.integer_range)
+        integers, _ = weight_integers(self.layer, self.operands)
         if spec.group_size is None or self.operands.multiples is not None:
             return integers, self.operands.multiples
         return integers, group_multiples(weight, scale, spec)
@@ -141,7 +141,7 @@ class Freezing(Wrapper):
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen
         self.executions[site.id] += 1
-        return LayerOutput(simulate(site.layer, call, operands), may_fold)
+        return LayerOutput(on_float_kernels(site.layer, call, simulated(site.layer, operands)), may_fold)
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
         matrices = {

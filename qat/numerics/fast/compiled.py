@@ -1,6 +1,8 @@
 """Compiles small kernels with Inductor, once enough data has passed to repay the compile time."""
 
+import operator
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,112 +10,136 @@ import torch
 from torch import Tensor
 
 from qat.support.errors import first_line
+from qat.support.pytree import tensors_in
 from qat.support.quiet import quietly
+from qat.support.torch_private import is_plain
 
-#: In training, the first tensor of this many elements starts the compiler.
-WORTH_COMPILING = 1 << 19
-#: In evaluation, or with smaller tensors, a kernel is compiled after about 2 billion elements, when compiling starts to
-#: pay.
-WORTH_COMPILING_IN_ALL = 1 << 31
-#: From this size on, an already compiled kernel beats the separate ops.
-WORTH_CALLING = 1 << 11
+#: A kernel is compiled once it has run on this many elements, which takes about as long as compiling does. So a short
+#: job never waits for the compiler, and a long one loses at most twice what it must.
+WORTH_COMPILING = 1 << 30
+#: The host's work in one uncompiled call, as a number of elements.
+_CALL = 1 << 16
 _REMEMBERED_SHAPES = 4096
+
+
+def _kinds(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    """Calls of two kinds cannot share a build. A size of 1 is compiled in."""
+    return tuple(x if x is None else (x.dtype, x.device, *[size == 1 for size in x.shape]) for x in arguments)
+
+
+def _packer(result: Tensor | tuple[Tensor, ...] | dict[str, Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+    """A function that gives flat outputs the form of `result`."""
+    if isinstance(result, dict):
+        names = list(result)
+        return lambda outputs: dict(zip(names, outputs, strict=True))
+    return operator.itemgetter(0) if isinstance(result, Tensor) else tuple
 
 
 class _Build:
     """A function compiled for all sizes that meet its guards.
 
-    `torch.compile` would check them in every call, which takes longer than most of these kernels run.
+    `run` is Inductor's own code. `torch.compile` would check the guards in every call, and go through four wrappers,
+    which takes longer than most of these kernels run.
     """
 
     def __init__(self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> None:
-        import torch._inductor
+        from torch._functorch import config
+        from torch._inductor.compile_fx import compile_fx, compile_fx_inner
         from torch._subclasses import FakeTensorMode
         from torch.fx.experimental.proxy_tensor import make_fx
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        def on_tensors(*tensors: Tensor) -> Any:
+        def on_tensors(*tensors: Tensor) -> list[Tensor]:
             rest = iter(tensors)
-            return function(*(None if each is None else next(rest) for each in arguments))
+            result = function(*(None if each is None else next(rest) for each in arguments))
+            self.pack = _packer(result)
+            return tensors_in(result)
 
-        self.kinds, self.sizes = self._kinds(arguments), ShapeEnv(duck_shape=False)
+        def keep(*args: Any, **kwargs: Any) -> Any:
+            self.compiled: Any = compile_fx_inner(*args, **kwargs)
+            return self.compiled
+
+        self.kinds, self.sizes = _kinds(arguments), ShapeEnv(duck_shape=False)
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(arguments[0].device.type, enabled=False):
             mode = FakeTensorMode(shape_env=self.sizes)
             self.fakes = [mode.from_tensor(blank, static_shapes=False) for blank in self._blanks(arguments)]
             graph = make_fx(on_tensors, tracing_mode="symbolic")(*self.fakes)
-            with quietly():  # torch 2.11 logs a traceback about its cache key, and carries on.
-                self.run: Any = torch._inductor.compile(graph, self.fakes, {**options, **_exact_division()})  # type: ignore[arg-type]
+            # torch 2.11 logs a traceback about its cache key, and carries on. The outer cache would skip `keep`.
+            with quietly(), config.patch(enable_autograd_cache=False):
+                compile_fx(graph, self.fakes, keep, {**options, **_exact_arithmetic()})
 
-    @staticmethod
-    def _kinds(arguments: Sequence[Any]) -> list[Any]:
-        return [x if x is None else (x.dtype, x.device, x.dim()) for x in arguments]
+    def run(self, tensors: list[Tensor]) -> Any:
+        return self.pack(self.compiled.current_callable(tensors))
 
     @staticmethod
     def _blanks(arguments: Sequence[Any]) -> list[Tensor]:
         return [x.new_empty_strided(x.shape, x.stride()) for x in arguments if x is not None]
 
     def takes(self, arguments: Sequence[Any]) -> bool:
-        if self._kinds(arguments) != self.kinds:
+        if _kinds(arguments) != self.kinds:
             return False
         return self.sizes.evaluate_guards_for_args(self.fakes, self._blanks(arguments), ignore_static=False)
 
 
 class Kernel:
-    """A function of tensors that runs compiled when that pays, and eagerly otherwise, with the same results.
+    """A function of tensors that runs compiled when that pays, and eagerly otherwise.
 
-    The arguments take no gradient, and the size of the first one decides. Set `reads_bytes` if one is uint8 or int8.
+    The results must have the same bits either way, or a resumed run would differ from an unbroken one. So it may sum
+    only integers or in float64. The arguments take no gradient, and the size of the first one decides. Set
+    `reads_bytes` if one is uint8 or int8.
     """
 
     compiler_works = True
-    #: Whether the latest forward pass was a training step, of which many more will follow.
-    training = False
 
     def __init__(self, function: Callable[..., Any], reads_bytes: bool = False) -> None:
         # Inductor's own vector loads of bytes are half as fast as those that the C++ compiler finds.
         self.function, self.options = function, {"cpp.simdlen": 1} if reads_bytes else {}
         self.builds: list[_Build] = []
-        self.by_shapes: dict[Any, Callable[..., Any]] = {}
-        self.elements = 0
+        #: The build for these sizes. Until there is one: the number of builds that were found not to fit.
+        self.by_shapes: dict[Any, Any] = {}
+        #: What has run uncompiled since the latest build, by the kind of the arguments.
+        self.elements = Counter[Any]()
 
-    def _worth_compiling(self, x: Tensor) -> bool:
-        self.elements += x.numel()
-        return self.elements > WORTH_COMPILING_IN_ALL or (Kernel.training and x.numel() >= WORTH_COMPILING)
-
-    def _build_for(self, arguments: Sequence[Any]) -> _Build | None:
-        build = next((each for each in self.builds if each.takes(arguments)), None)
-        if build is None and self._worth_compiling(arguments[0]):
-            try:
-                self.builds.append(build := _Build(self.function, arguments, self.options))
-            except RuntimeError as error:
-                Kernel.compiler_works = False
-                warnings.warn(
-                    f"Fake-quant runs uncompiled, with the same results but slower ({first_line(error)}). "
-                    "Install a C++ compiler to speed it up.",
-                    stacklevel=3,
-                )
-        return build
+    def _build_for(self, arguments: Sequence[Any], tried: int) -> Any:
+        if build := next((each for each in self.builds[tried:] if each.takes(arguments)), None):
+            return build.run
+        kinds = _kinds(arguments)
+        self.elements[kinds] += arguments[0].numel() + _CALL
+        if self.elements[kinds] < WORTH_COMPILING:
+            return len(self.builds)
+        del self.elements[kinds]
+        try:
+            self.builds.append(_Build(self.function, arguments, self.options))
+        except RuntimeError as error:
+            Kernel.compiler_works = False
+            warnings.warn(
+                f"Fake-quant runs uncompiled, with the same results but slower ({first_line(error)}). "
+                "Install a C++ compiler to speed it up.",
+                stacklevel=3,
+            )
+            return len(self.builds)
+        return self.builds[-1].run
 
     def __call__(self, *arguments: Any) -> Any:
         x = arguments[0]
-        if torch.compiler.is_compiling() or x.numel() < WORTH_CALLING or not Kernel.compiler_works:
+        if torch.compiler.is_compiling() or not (Kernel.compiler_works and is_plain(x)):
             return self.function(*arguments)
-        if type(x) is not Tensor or x.is_meta or torch._C._len_torch_dispatch_stack():
-            return self.function(*arguments)
-        key = (x.device, *(each if each is None else (each.dtype, each.shape, each.stride()) for each in arguments))
-        if key not in self.by_shapes:
-            if (build := self._build_for(arguments)) is None:
-                return self.function(*arguments)
+        key = (x.device, *[each if each is None else (each.dtype, each.shape, each.stride()) for each in arguments])
+        if type(run := self.by_shapes.get(key, 0)) is int:
             if len(self.by_shapes) >= _REMEMBERED_SHAPES:
                 self.by_shapes.clear()
-            self.by_shapes[key] = build.run
-        return self.by_shapes[key](*(each for each in arguments if each is not None))
+            run = self.by_shapes[key] = self._build_for(arguments, run)
+            if type(run) is int:
+                return self.function(*arguments)
+        return run([each for each in arguments if each is not None])
 
 
-def _exact_division() -> dict[str, Any]:
-    """On GPUs Inductor divides approximately by default, which would round ties unlike the runtime."""
+def _exact_arithmetic() -> dict[str, Any]:
+    """On GPUs Inductor divides approximately and fuses products into sums, which would round ties otherwise."""
     import torch._inductor
 
-    return {option: True for option in torch._inductor.list_options() if option.endswith("division_rounding")}
+    names = ("division_rounding", "emulate_precision_casts")
+    return {option: True for option in torch._inductor.list_options() if option.endswith(names)}
 
 
 def in_memory_order(x: Tensor) -> Tensor | None:
@@ -127,7 +153,7 @@ def in_memory_order(x: Tensor) -> Tensor | None:
 
 def flat(dense: Tensor) -> Tensor:
     """A detached 1-d view of a tensor that has no gaps in memory, in memory order."""
-    return dense.detach().as_strided((dense.numel(),), (1,)).detach()
+    return dense.detach().as_strided((dense.numel(),), (1,))
 
 
 def shaped(values: Tensor, like: Tensor) -> Tensor:

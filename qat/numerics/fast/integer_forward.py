@@ -3,7 +3,7 @@
 Both operands are exact integers, so the result is the simulation's. Only those integers are kept for backward.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,14 @@ Geometry = tuple[list[int], list[int], list[int]] | None
 _POSITIONS_PER_CHANNEL = 16
 
 
+class IntegerWeight(NamedTuple):
+    """An int8 weight, with the sum and the scale of each of its rows."""
+
+    values: Tensor
+    totals: Tensor
+    scale: Tensor
+
+
 def _encode(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
     integers = to_integers(x, grid[SCALE], grid[LOWEST], grid[HIGHEST])
     return (integers - grid[LOWEST]).to(torch.uint8), (x / grid[SCALE] - integers).abs().amax()
@@ -30,17 +38,12 @@ def _decode(codes: Tensor, scale_and_zero: Tensor) -> Tensor:
     return (codes.float() - scale_and_zero[1]) * scale_and_zero[0]
 
 
-def _encode_rows(rows: Tensor, scale: Tensor, limits: Tensor) -> tuple[Tensor, Tensor]:
-    integers = to_integers(rows, scale[:, None], limits[0], limits[1])
-    return integers.to(torch.int8), integers.sum(dim=1)
-
-
 def _decode_rows(rows: Tensor, scale: Tensor) -> Tensor:
     return rows.float() * scale[:, None]
 
 
 _encoded, _decoded = Kernel(_encode), Kernel(_decode, reads_bytes=True)
-_encoded_rows, _decoded_rows = Kernel(_encode_rows), Kernel(_decode_rows, reads_bytes=True)
+_decoded_rows = Kernel(_decode_rows, reads_bytes=True)
 
 
 def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
@@ -48,13 +51,14 @@ def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
 
     A narrow layer is limited by memory bandwidth, so converting its input would only slow it down.
     """
+    outputs, inputs = weight.shape[:2]
+    if not weight.numel() >= 64 * outputs >= 2048:
+        return False
     if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
         return False
-    outputs, inputs = weight.shape[:2]
     # Without VNNI, int8 only doubles the speed of a product.
     enough = onednn.WORTH_A_KERNEL * (1 if onednn.has_vnni() else 16)
-    is_wide = weight.numel() >= 64 * outputs >= 2048
-    return is_wide and x.numel() // inputs * weight.numel() >= enough
+    return x.numel() // inputs * weight.numel() >= enough
 
 
 def encode(x: Tensor, grid: Tensor) -> Codes | None:
@@ -119,7 +123,7 @@ class _IntegerLayer(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         codes, integers, scale = ctx.saved_tensors
         x = shaped(_decoded(flat(codes), scale.new_tensor(ctx.grid)), codes)
-        weight = shaped(_decoded_rows(as_rows(integers), scale), integers)
+        weight = shaped(_decoded_rows(as_rows(integers, integers), scale), integers)
         wanted = list(ctx.needs_input_grad[:3])
         if torch.is_grad_enabled():
             x, weight = x + ctx.handles[0], weight + ctx.handles[1]
@@ -136,11 +140,12 @@ class _IntegerLayer(torch.autograd.Function):
         )
 
 
+def handle(x: Tensor) -> Tensor:
+    return _Handle.apply(x)
+
+
 def integer_layer(
-    x: Tensor, codes: Codes, weight: Tensor, scale: Tensor, limits: tuple[int, int], bias: Any, geometry: Geometry
+    x: Tensor, codes: Codes, weight: Tensor, integers: IntegerWeight, bias: Tensor | None, geometry: Geometry
 ) -> Tensor:
-    """The layer's float output, from `codes` (the uint8 form of `x`) and from `weight` rounded with `scale`."""
-    dense = weight if in_memory_order(weight) is not None else weight.contiguous()
-    rows, totals = _encoded_rows(as_rows(dense), scale, scale.new_tensor(limits))
-    operands = codes, shaped(rows, dense), totals, scale
-    return _IntegerLayer.apply(_Handle.apply(x), _Handle.apply(weight), bias, operands, geometry)
+    """The layer's float output, from `codes`, the uint8 form of `x`. `weight` is the `handle` of the float weight."""
+    return _IntegerLayer.apply(handle(x), weight, bias, (codes, *integers), geometry)

@@ -11,6 +11,7 @@ from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Site
 from qat.engine.simulation import weighted
 from qat.engine.simulation.quantizing import Quantizing
+from qat.engine.simulation.rounded import on_float_kernels, simulated
 from qat.engine.simulation.simulation import Simulation
 from qat.support.distributed import many_ranks, over_ranks
 from qat.support.progress import stage
@@ -59,16 +60,16 @@ def _fit(quantizing: Quantizing, site: Site, sides: Sequence[Sides], runs_once: 
     filled = [each for each in sides if each.exact.input.numel()]
     if site.id in adjustments.tunable:
         tune_rounding(quantizing, site, weight, filled, refits=runs_once and not adjustments.shares_rounding(site.id))
-    operands = quantizing.operands(site, weight, sides[0].exact.bias if sides else None)
-    rounded, bias = weighted.simulated_weight(layer, operands), operands.bias
-    correction = (
-        bias_correction(layer, filled, operands, weight, rounded) if site.id in adjustments.correctable else None
-    )
-    if correction is not None:
+    bias = sides[0].exact.bias if sides else None
+    quantizing.refresh()  # The search has moved the weight's range.
+    operands = quantizing.operands(site, weight, bias)
+    fitted = simulated(layer, operands)
+    corrects = site.id in adjustments.correctable
+    if corrects and (correction := bias_correction(layer, filled, operands, weight, fitted.weight)) is not None:
         adjustments.set_correction(site.id, correction)
-        bias = (correction if bias is None else bias + correction).to(weight.dtype)
-    bias = weighted.simulated_bias(operands._replace(bias=bias))
-    return lambda call: weighted.run_rounded(layer, call, operands, rounded, bias)
+        operands = operands._replace(bias=quantizing.sources(site, weight, bias).bias)
+        fitted = fitted._replace(bias=weighted.simulated_bias(operands))
+    return lambda call: on_float_kernels(layer, call, fitted)
 
 
 def fit_layers(simulation: Simulation, tapes: Sequence[Tape]) -> None:

@@ -1,0 +1,98 @@
+"""Evaluation keeps its rounded weights, and must notice every way in which they go out of date."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+from nets import Net, calibrated, images, step
+from torch import nn
+from transformer_nets import gpt2
+
+import qat
+from qat.engine.simulation import quantizing
+
+
+def first(model, kind):
+    return next(module for module in model.modules() if isinstance(module, kind))
+
+
+def fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(model.parameters(), 0.05, fused=True).step()
+
+
+def swap_rows(model):
+    weight = first(model, nn.Linear).weight.data
+    weight[[0, 1]] = weight[[1, 0]]
+
+
+CHANGES = {
+    "one value, through data": lambda m: first(m, nn.Conv2d).weight.data[0, 0, 0].__setitem__(0, 1.5),
+    "numpy": lambda m: first(m, nn.Linear).weight.detach().numpy().__imul__(2),
+    "new data": lambda m: setattr(first(m, nn.Linear).weight, "data", -first(m, nn.Linear).weight.data),
+    "new parameter": lambda m: setattr(first(m, nn.Linear), "bias", nn.Parameter(first(m, nn.Linear).bias + 1)),
+    "rows swapped": swap_rows,
+    "fused optimizer": fused_step,
+    "statistics": lambda m: first(m, nn.BatchNorm2d).running_mean.data.add_(0.5),
+    "gamma": lambda m: first(m, nn.BatchNorm2d).weight.data.mul_(0.5),
+    "ranges": lambda m: m._qat_ranges.data[:, :2].mul_(0.5),
+    "state dict": lambda m: m.load_state_dict(calibrated(Net(), images(seed=3)).state_dict()),
+    "calibration": lambda m: qat.calibrate(m, [images(seed=4) * 0.3]),
+    "training": lambda m: step(m.train(), images(seed=5) * 3),
+}
+
+
+@pytest.fixture
+def roundings():
+    with mock.patch.object(quantizing, "round_operands", wraps=quantizing.round_operands) as spy:
+        yield spy
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_any_change_is_noticed(change, mode, roundings):
+    model, x = calibrated(Net(), images()).eval(), images(seed=1)
+    with mode():
+        before, count = model(x), roundings.call_count
+        assert torch.equal(model(x), before)
+    assert roundings.call_count == count > 0
+    CHANGES[change](model)
+    with mode():
+        after = model.eval()(x)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, model(x))  # With gradients, nothing is kept.
+
+
+def test_memory_that_numpy_holds_is_never_trusted():
+    model, x = calibrated(Net(), images()).eval(), images(seed=1)
+    held = first(model, nn.Linear).weight.detach().numpy()
+    with torch.no_grad():
+        before = model(x)
+        held *= 2
+        after = model(x)
+    assert not torch.equal(after, before)
+    assert torch.equal(after, model(x))
+
+
+def test_two_layers_with_one_weight_both_notice_and_copies_keep_nothing():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)), torch.randn(8, 64)
+    model[2].weight = model[0].weight
+    size = len(pickle.dumps(calibrated(model, x).eval()))
+    with torch.no_grad():
+        model(x)
+        assert len(pickle.dumps(model)) == size
+        model[0].weight.data.mul_(0.5)
+        assert torch.equal(model(x), copy.deepcopy(model)(x))
+
+
+def test_a_pretrained_decoder_rounds_once_for_all_tokens(roundings):
+    gpt2().save_pretrained("saved")
+    model, ids = type(gpt2()).from_pretrained("saved"), torch.randint(3, 30, (2, 6))
+    qat.calibrate(qat.prepare(model, example_inputs=(ids,)), [ids]).eval()
+    model.generate(ids, max_new_tokens=1, pad_token_id=0)
+    roundings.reset_mock()
+    assert model.generate(ids, min_new_tokens=4, max_new_tokens=4, pad_token_id=0).shape == (2, 10)
+    assert roundings.call_count == 0
