@@ -77,11 +77,9 @@ def _round_to_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Ten
     active, values, _, passes = _rounding(x, grid, factors)
     # `active - active` is NaN for an infinity, which saturation would otherwise hide from the loss.
     values = values + (active - active)
-    # Inductor vectorizes float-to-uint8 stores, but not stores of bool.
-    mask = torch.where(passes, 1.0, 0.0).to(torch.uint8)
     # Without factors, clamping the minimum and the maximum gives the same extremes as clamping every value.
     seen = torch.stack((active.amin(), active.amax())) if factors is None else active
-    return values.to(x.dtype), mask, extremes(as_observed(seen, grid, factors))
+    return values.to(x.dtype), masks.as_bytes(passes), extremes(as_observed(seen, grid, factors))
 
 
 def _round_to_grid_in_place(x: Tensor, grid: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:

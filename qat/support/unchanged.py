@@ -19,9 +19,8 @@ _epochs: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKe
 _serial, _lock = itertools.count(), threading.Lock()
 
 
-def _is_torchs_own(x: Tensor) -> bool:
-    """Whether only torch can write to its memory. NumPy, a mapped file, another process or a CUDA graph could not be
-    seen."""
+def can_stamp(x: Tensor) -> bool:
+    """A write by NumPy, by another process, to a mapped file or from a CUDA graph would not be seen."""
     return x.is_cpu and is_plain(x) and (memory := x.untyped_storage()).resizable() and not memory.is_shared()
 
 
@@ -31,7 +30,7 @@ def stamps(tensors: Sequence[Tensor]) -> list[Any] | None:
     for x in tensors:
         if not x.numel():
             continue
-        if not _is_torchs_own(x):
+        if not can_stamp(x):
             return None
         memory = x.untyped_storage()
         if not is_watched(x) or memory not in _epochs:

@@ -40,6 +40,7 @@ def outputs_and_gradients(model, x):
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(onednn, "WORTH_A_KERNEL", 1)
+    monkeypatch.setattr(integer_forward, "POSITIONS_FOR_PACKING", 1)
 
 
 @pytest.fixture(params=[False, True], ids=["avx2", "vnni"])
@@ -68,6 +69,12 @@ def test_outputs_and_gradients_equal_the_simulation(kind, scheme):
         assert fast[0].stride() == simulated[0].stride()
         for got, expected in zip(fast, simulated, strict=True):
             assert relative_error(got, expected) < 1e-3
+        # In evaluation the packed weight is kept, and must serve other sizes too.
+        for batch in (laid_out, laid_out[:2], laid_out):
+            with torch.no_grad():
+                fast = model.eval()(batch)
+            with torch.backends.mkldnn.flags(enabled=False):
+                assert relative_error(fast, twin.eval()(batch)) < 1e-3
 
 
 def test_full_range_weights_never_overflow():
@@ -132,13 +139,10 @@ def test_weights_and_learned_scales_get_the_gradients_of_torchs_learnable_fake_q
     plain = copy.deepcopy(model).train(not frozen)
     qconfig = qat.QConfig.weight_only(weight_bits=4, tune_rounding=False, correct_bias=False)
     qat.set_phase(calibrated(model, x, mapping=qconfig), freeze_bn=frozen)
+    model._qat_ranges[:, :2] *= 0.9  # The largest weight of a row may lie exactly on the last tie.
     scale = (simulation_of(model).ranges.peaks() / 7.5).requires_grad_()
     ours, target = model.train()(x), torch.randn(64, 8, 4, 4)
-    # torch's per-channel op stops the gradient half a level earlier than its per-tensor op does.
-    rows = zip(plain[0].weight, scale.split(1), strict=True)
-    weight = torch.stack(
-        [torch._fake_quantize_learnable_per_tensor_affine(*row, torch.zeros(1), -8, 7) for row in rows]
-    )
+    weight = torch._fake_quantize_learnable_per_channel_affine(plain[0].weight, scale, torch.zeros(8), 0, -8, 7)
     theirs = plain[1](nn.functional.conv2d(x, weight))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     got = torch.autograd.grad((ours * target).sum(), (model[0].weight, model._qat_range_steps))

@@ -12,7 +12,7 @@ from qat.config.schedule import Phase
 from qat.engine.ops import constants
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
-from qat.engine.planning.plan import Site
+from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation import learned_ranges, recurrent, weighted
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
 from qat.engine.simulation.rounded import Rounded, on_float_kernels, on_int8_kernels, round_operands
@@ -25,6 +25,7 @@ from qat.numerics.activations import (
     fake_quantize_dynamically,
     values_on_grid,
 )
+from qat.numerics.fast import integer_forward
 
 
 def matrices_of(state: QuantizationState, site: Site | None, call: RecurrentCall) -> Iterator[tuple[Site, Tensor]]:
@@ -129,9 +130,14 @@ class Quantizing(Handler):
                 return LayerOutput(call.run(call.unrounded_input, call.weight, call.bias))
             return LayerOutput(call.run_in_float())
         round = functools.partial(self.rounded, site, call.weight, call.bias, folds)
-        grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
-        output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: round(as_integers=True))
+        output = None
+        if self.suits_int8(layer, call):
+            grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
+            output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: round(as_integers=True))
         return LayerOutput(on_float_kernels(layer, call, round()) if output is None else output, folds)
+
+    def suits_int8(self, layer: Layer, call: LayerCall) -> bool:
+        return integer_forward.worthwhile(call.input, call.weight, layer.spec.peak)
 
     def _observe_weight(self, site: Site, weight: Tensor, affine: tuple[Tensor, Tensor] | None) -> None:
         assert site.layer is not None

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from qat.engine.ops import constants
-from qat.engine.planning.plan import Site
+from qat.engine.ops.weighted import LayerCall
+from qat.engine.planning.plan import Layer, Site
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.rounded import Rounded
 from qat.engine.simulation.state import QuantizationState
+from qat.numerics.fast import integer_forward
 from qat.support import unchanged
 from qat.support.torch_private import base_of
 
@@ -78,13 +80,30 @@ class Remembering(Quantizing):
         module = self.state.scopes[fold.module].module
         return [getattr(module, name) for name in fold.tensors if name is not None]
 
+    def suits_int8(self, layer: Layer, call: LayerCall) -> bool:
+        if isinstance(self.weights, ReplicaResults):
+            return False  # The check's few passes would not repay the packing.
+        x, weight, peak = call.input, call.weight, layer.spec.peak
+        if not integer_forward.worthwhile(x, weight, peak, is_kept=True):
+            return super().suits_int8(layer, call)
+        return (_are_stored(weight, call.bias) and unchanged.can_stamp(weight)) or super().suits_int8(layer, call)
+
     def rounded(
         self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False, as_integers: bool = False
     ) -> Rounded:
         def compute() -> Rounded:
-            return Quantizing.rounded(self, site, weight, bias, folds, as_integers)
+            result = Quantizing.rounded(self, site, weight, bias, folds, as_integers)
+            # oneDNN would take the model's own bias as writable, and so end the watch on it.
+            bias_copy = result.bias if result.bias is None else result.bias.clone()
+            return result._replace(bias=bias_copy, integers=result.integers and result.integers._replace(packed={}))
 
-        own = [weight] if bias is None else [weight, bias]
-        if torch.is_grad_enabled() or not all(isinstance(base_of(x), nn.Parameter) for x in own):
-            return compute()  # The model computes this weight anew in each call.
-        return self.weights.get((site.id, folds, as_integers), own + self._batch_norm_tensors(site), compute)
+        if not _are_stored(weight, bias):
+            return super().rounded(site, weight, bias, folds, as_integers)
+        tensors = [weight, *([] if bias is None else [bias]), *self._batch_norm_tensors(site)]
+        return self.weights.get((site.id, folds, as_integers), tensors, compute)
+
+
+def _are_stored(weight: Tensor, bias: Tensor | None) -> bool:
+    """False if the model computes them anew in each call, or has switched gradients on for a part of it."""
+    stored = isinstance(base_of(weight), nn.Parameter) and (bias is None or isinstance(base_of(bias), nn.Parameter))
+    return stored and not torch.is_grad_enabled()

@@ -15,7 +15,7 @@ from qat.engine.simulation.adjustments import Rounding
 from qat.engine.simulation.weighted import Sources
 from qat.numerics import weights
 from qat.numerics.activations import Factors, fake_quantize_dynamically
-from qat.numerics.fast import integer_forward
+from qat.numerics.fast import integer_forward, masks
 from qat.numerics.fast.compiled import Kernel, in_memory_order, shaped
 from qat.numerics.fast.integer_forward import IntegerWeight
 from qat.numerics.grid import affine_grid
@@ -58,9 +58,10 @@ def _values(layer: Layer, form: _Form, weight: Tensor, *tensors: Any) -> dict[st
     integers, scales = weighted.weight_integers(layer, operands)
     values = integers * scales
     if form.marks_clipped:
-        results["unclipped"] = weights.is_unclipped(operands.weight, values, scales)
-    if form.gives_slopes:
-        results["slopes"] = torch.where(results["unclipped"], values - operands.weight, values).to(weight.dtype)
+        unclipped = weights.is_unclipped(operands.weight, values, scales)
+        results["unclipped"] = masks.as_bytes(unclipped)
+        if form.gives_slopes:
+            results["slopes"] = torch.where(unclipped, values - operands.weight, values).to(weight.dtype)
     if form.as_integers:
         integers = (values / weights.per_row(operands.scale, values)).round() if layer.spec.group_size else integers
         totals = integers.sum(tuple(range(1, integers.dim())))
@@ -105,8 +106,8 @@ def round_operands(sources: Sources, ends: Tensor | None = None, as_integers: bo
     Unlike the paper, we learn the scale's logarithm, and do not rescale its gradient by the layer's size.
     """
     layer, weight, bias, gain = sources[:4]
-    takes_gradient = torch.is_grad_enabled() and layer.scheme != "float16"
-    marks_clipped = takes_gradient and layer.spec.observer == "learned"
+    marks_clipped = layer.spec.observer == "learned" and layer.scheme != "float16" and torch.is_grad_enabled()
+    marks_clipped = marks_clipped and any(x is not None and x.requires_grad for x in (weight, gain, ends))
     results = _compute(sources, _Form(sources.folds, as_integers, marks_clipped, marks_clipped and ends is not None))
 
     # Backward takes this for the rounded weight. The factors cancel, unless the layer reads its input over them.
@@ -147,8 +148,6 @@ def on_int8_kernels(
     """
     x = call.input
     if layer.scheme not in ("static", "dynamic") or call.groups > 1 or layer.by_row or (factors and factors.by_token):
-        return None
-    if not integer_forward.worthwhile(x, call.weight, layer.spec.peak):
         return None
     if (geometry := call.geometry()) is None and not call.is_product:
         return None

@@ -19,6 +19,10 @@ from qat.numerics.weights import as_rows
 Geometry = tuple[list[int], list[int], list[int]] | None
 #: With VNNI, packing a weight for oneDNN pays only with this many output positions for each output channel.
 _POSITIONS_PER_CHANNEL = 16
+#: Without it, packing takes about as long as int8 saves on this many positions.
+POSITIONS_FOR_PACKING = 512
+#: Reading a float weight from memory takes as long as multiplying this many positions by it.
+_POSITIONS_OF_A_READ = 16
 
 
 class IntegerWeight(NamedTuple):
@@ -27,6 +31,8 @@ class IntegerWeight(NamedTuple):
     values: Tensor
     totals: Tensor
     scale: Tensor
+    #: Given if many calls will use this weight. It then holds oneDNN's packed form.
+    packed: onednn.Packed | None = None
 
 
 def _encode(x: Tensor, grid: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,19 +52,24 @@ _encoded, _decoded = Kernel(_encode), Kernel(_decode, reads_bytes=True)
 _decoded_rows = Kernel(_decode_rows, reads_bytes=True)
 
 
-def worthwhile(x: Tensor, weight: Tensor, peak: int) -> bool:
+def worthwhile(x: Tensor, weight: Tensor, peak: int, is_kept: bool = False) -> bool:
     """Whether the int8 kernels apply to this layer, and would be faster than float.
 
-    A narrow layer is limited by memory bandwidth, so converting its input would only slow it down.
+    A narrow layer is limited by memory bandwidth, so converting its input would only slow it down. `is_kept` says that
+    many calls will share the packed weight.
     """
-    outputs, inputs = weight.shape[:2]
-    if not weight.numel() >= 64 * outputs >= 2048:
+    (outputs, inputs), size = weight.shape[:2], weight.numel()
+    if not size >= 64 * outputs >= 2048:
         return False
     if weight.dtype != torch.float32 or not onednn.applies(x) or peak > onednn.exact_peak():
         return False
-    # Without VNNI, int8 only doubles the speed of a product.
-    enough = onednn.WORTH_A_KERNEL * (1 if onednn.has_vnni() else 16)
-    return x.numel() // inputs * weight.numel() >= enough
+    positions = x.numel() // inputs
+    if is_kept:
+        return max(positions, _POSITIONS_OF_A_READ) * size >= 4 * onednn.WORTH_A_KERNEL and positions > 0
+    if onednn.has_vnni():
+        return positions * size >= onednn.WORTH_A_KERNEL
+    # Without VNNI, int8 only doubles the speed of a product, and every weight must be packed.
+    return positions >= POSITIONS_FOR_PACKING and positions * size >= 16 * onednn.WORTH_A_KERNEL
 
 
 def encode(x: Tensor, grid: Tensor) -> Codes | None:
@@ -82,16 +93,23 @@ def _patches(codes: Codes, kernel: torch.Size, geometry: Any) -> Tensor:
     return image.permute(0, 1, 2, 4, 5, 3).flatten(3)
 
 
-def _multiply(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Any, geometry: Geometry) -> Tensor:
+def _multiply(codes: Codes, weight: IntegerWeight, bias: Any, geometry: Geometry) -> Tensor:
+    integers, totals, scale, packed = weight
     values, rows = codes.values, integers
     if geometry is not None:
         positions = values[:, 0].numel() // (geometry[0][0] * geometry[0][1])
-        if positions >= _POSITIONS_PER_CHANNEL * len(integers) or not onednn.has_vnni():
-            return onednn.integer_convolution(codes, integers, scale, bias, *geometry)
+        if packed is not None or positions >= _POSITIONS_PER_CHANNEL * len(integers) or not onednn.has_vnni():
+            return onednn.integer_convolution(codes, integers, scale, bias, *geometry, packed=packed)
         values, rows = _patches(codes, integers.shape[2:], geometry), integers.permute(0, 2, 3, 1).flatten(1)
     matrix = codes._replace(values=values.reshape(-1, values.shape[-1]).contiguous())
-    output = onednn.integer_product(matrix, rows.contiguous(), totals, scale, bias).view(*values.shape[:-1], -1)
+    output = onednn.integer_product(matrix, rows.contiguous(), totals, scale, bias, packed).view(*values.shape[:-1], -1)
     return output if geometry is None else output.permute(0, 3, 1, 2)
+
+
+def _output(codes: Codes, weight: IntegerWeight, bias: Any, geometry: Geometry) -> Tensor:
+    """The model may count on the memory format that the float op would give."""
+    output = _multiply(codes, weight, bias, geometry)
+    return output.contiguous() if codes.values.is_contiguous() and weight.values.is_contiguous() else output
 
 
 class _Handle(torch.autograd.Function):
@@ -111,13 +129,10 @@ class _IntegerLayer(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, operands: Any, geometry: Geometry) -> Tensor:
-        codes, integers, totals, scale = operands
-        ctx.save_for_backward(codes.values, integers, scale)
+        codes, integers = operands
+        ctx.save_for_backward(codes.values, integers.values, integers.scale)
         ctx.grid, ctx.geometry, ctx.handles = codes[1:], geometry, (x, weight)
-        output = _multiply(codes, integers, totals, scale, bias, geometry)
-        # The model may count on the memory format that the float op would give.
-        plain = codes.values.is_contiguous() and integers.is_contiguous()
-        return (output.contiguous() if plain else output).detach()
+        return _output(codes, integers, bias, geometry).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -148,4 +163,6 @@ def integer_layer(
     x: Tensor, codes: Codes, weight: Tensor, integers: IntegerWeight, bias: Tensor | None, geometry: Geometry
 ) -> Tensor:
     """The layer's float output, from `codes`, the uint8 form of `x`. `weight` is the `handle` of the float weight."""
-    return _IntegerLayer.apply(handle(x), weight, bias, (codes, *integers), geometry)
+    if not torch.is_grad_enabled():
+        return _output(codes, integers, bias, geometry)
+    return _IntegerLayer.apply(handle(x), weight, bias, (codes, integers), geometry)

@@ -12,6 +12,11 @@ from qat.numerics.fast.compiled import Kernel, flat, shaped
 _WORTH_PACKING, _WORTH_A_KERNEL = 1 << 20, 1 << 15
 
 
+def as_bytes(condition: Tensor) -> Tensor:
+    """Inductor vectorizes float-to-uint8 stores, but not stores of bool."""
+    return torch.where(condition, 1.0, 0.0).to(torch.uint8)
+
+
 def _apply_bits(gradient: Tensor, packed: Tensor, bits: Tensor) -> Tensor:
     return gradient * (packed & bits).clamp(max=1)
 

@@ -4,7 +4,7 @@ They are tried once, and used only if they give the right result.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,6 +24,20 @@ class Codes(NamedTuple):
     values: Tensor
     scale: float
     zero: int
+
+
+#: Holds a weight's packed form, under what that was packed for.
+Packed = dict[object, Tensor]
+
+
+def _packed(kept: Packed | None, key: object, pack: Callable[[], Tensor]) -> Tensor:
+    """Only the latest form is kept, so that inputs of many sizes take no more memory."""
+    if kept is None:
+        return pack()
+    if (found := kept.get(key)) is None:
+        kept.clear()
+        found = kept[key] = pack()
+    return found
 
 
 @functools.cache
@@ -82,30 +96,38 @@ def _int_mm_takes_uint8() -> bool:
     return True
 
 
-def integer_product(codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+def integer_product(
+    codes: Codes, integers: Tensor, totals: Tensor, scale: Tensor, bias: Tensor | None, packed: Packed | None = None
+) -> Tensor:
     """An int8 linear layer with an fp32 result.
 
     `codes` is (rows, inputs) and `integers` is (outputs, inputs). `totals` holds the sum of each row of `integers`,
     which corrects for the input's zero point.
     """
     # `_int_mm` needs no packing, but it is a plain loop without VNNI.
-    if not (has_vnni() and _int_mm_takes_uint8()):
-        packed = torch.ops.onednn.qlinear_prepack(integers, list(codes.values.shape))
-        zeros = totals.long() * 0
-        return torch.ops.onednn.qlinear_pointwise(*codes, packed, scale, zeros, bias, *_UNQUANTIZED)
+    if packed is not None or not (has_vnni() and _int_mm_takes_uint8()):
+        ops, zeros = torch.ops.onednn, torch.zeros_like(totals, dtype=torch.long)
+        weight = _packed(packed, None, lambda: ops.qlinear_prepack(integers, list(codes.values.shape)))
+        return ops.qlinear_pointwise(*codes, weight, scale, zeros, bias, *_UNQUANTIZED)
     sums = torch._int_mm(codes.values, integers.t())
     bias = torch.zeros_like(scale) if bias is None else bias.detach()
     return _rescaled(sums, totals.int() * codes.zero, scale * codes.scale, bias)
 
 
 def integer_convolution(
-    codes: Codes, integers: Tensor, scale: Tensor, bias: Tensor | None, *geometry: Sequence[int]
+    codes: Codes,
+    integers: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    *geometry: Sequence[int],
+    packed: Packed | None = None,
 ) -> Tensor:
     """A 2-d convolution in fp32. `geometry` is stride, padding and dilation."""
     ops, zeros = torch.ops.onednn, torch.zeros(len(scale), dtype=torch.long)
     # The packing is the same for any scales, and reading each channel's would take as long as a small layer.
-    packed = ops.qconv_prepack(integers, scale[:1], codes.scale, codes.zero, *geometry, 1, list(codes.values.shape))
-    return ops.qconv_pointwise(*codes, packed, scale, zeros, bias, *geometry, 1, *_UNQUANTIZED)
+    settings = (codes.scale, codes.zero, *geometry, 1, list(codes.values.shape))
+    weight = _packed(packed, str(settings), lambda: ops.qconv_prepack(integers, scale[:1], *settings))
+    return ops.qconv_pointwise(*codes, weight, scale, zeros, bias, *geometry, 1, *_UNQUANTIZED)
 
 
 @functools.cache
