@@ -96,3 +96,17 @@ def test_a_pretrained_decoder_rounds_once_for_all_tokens(roundings):
     roundings.reset_mock()
     assert model.generate(ids, min_new_tokens=4, max_new_tokens=4, pad_token_id=0).shape == (2, 10)
     assert roundings.call_count == 0
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_large_table_rounds_only_the_rows_that_are_looked_up(sparse, roundings):
+    table, ids = nn.Embedding(5000, 16, padding_idx=0, sparse=sparse), torch.tensor([[0, 7, 7], [4999, 3, 0]])
+    plain, weights = copy.deepcopy(table), torch.randn(2, 3, 16)
+    rows = qat.prepare(table, qat.QConfig.weight_only(), (ids,))(ids)
+    assert roundings.call_args.args[0].weight.shape == (6, 16)
+    scales = (plain.weight.detach().abs().amax(1) / 127).clamp(min=1e-9)
+    expected = torch.fake_quantize_per_channel_affine(plain.weight, scales, torch.zeros(5000).int(), 0, -127, 127)
+    torch.testing.assert_close(rows, expected[ids])
+    for output in (rows, plain(ids)):
+        (output * weights).sum().backward()
+    torch.testing.assert_close(table.weight.grad, plain.weight.grad)

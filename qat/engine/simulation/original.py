@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 _OURS = "_qat"
+#: This many values of a weight tell how it was drawn.
+_SAMPLE = 1 << 20
 
 
 def looks_untrained(model: nn.Module) -> bool:
@@ -25,7 +27,8 @@ def looks_untrained(model: nn.Module) -> bool:
 
 def _is_default_draw(weight: Tensor) -> bool:
     """That is uniform within ±1/sqrt(fan-in), so the magnitudes have a mean of half that and a deviation of 0.29."""
-    shares = weight.detach().abs().float() * weight[0].numel() ** 0.5
+    fan_in = weight[0].numel()
+    shares = weight.detach()[: _SAMPLE // fan_in + 1].abs().float() * fan_in**0.5
     return bool(shares.max() <= 1.01 and (shares.mean() - 0.5).abs() <= 4 * 0.29 / shares.numel() ** 0.5)
 
 

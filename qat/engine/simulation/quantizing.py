@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from qat.config.schedule import Phase
@@ -129,12 +130,22 @@ class Quantizing(Handler):
             if call.unrounded_input is not None:  # The quantizer may be another module's, and drop the outliers.
                 return LayerOutput(call.run(call.unrounded_input, call.weight, call.bias))
             return LayerOutput(call.run_in_float())
+        if call.function is F.embedding and self._rounds_row_by_row(site, call):
+            rows = call.run_in_float()
+            return LayerOutput(self.rounded(site, rows.reshape(-1, rows.shape[-1])).weight.view_as(rows))
         round = functools.partial(self.rounded, site, call.weight, call.bias, folds)
         output = None
         if self.suits_int8(layer, call):
             grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
             output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: round(as_integers=True))
         return LayerOutput(on_float_kernels(layer, call, round()) if output is None else output, folds)
+
+    def _rounds_row_by_row(self, site: Site, call: LayerCall) -> bool:
+        """Whether a table's rows can be rounded after they are looked up, and are fewer then."""
+        assert site.layer is not None
+        spec, is_tied = site.layer.spec, self.state.adjustments.rounding_site(site.id) != site.id
+        are_independent = spec.per_channel and spec.observer == "current" and not is_tied
+        return are_independent and call.arguments.get("max_norm") is None and 0 < call.input.numel() < len(call.weight)
 
     def suits_int8(self, layer: Layer, call: LayerCall) -> bool:
         return integer_forward.worthwhile(call.input, call.weight, layer.spec.peak)

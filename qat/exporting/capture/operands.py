@@ -141,6 +141,8 @@ class Freezing(Wrapper):
             frozen = replace(frozen, operands=rewrite.operands(operands), axis=0, rewrite=rewrite, plain=None)
         self.frozen.layers[site.id, self.executions[site.id]] = frozen
         self.executions[site.id] += 1
+        if call.row.kind == "lookup":
+            return self.quantizing.layer(site, call, may_fold)  # That rounds only the rows that it needs.
         return LayerOutput(on_float_kernels(site.layer, call, simulated(site.layer, operands)), may_fold)
 
     def recurrent(self, site: Site | None, call: RecurrentCall, quantize: Quantize) -> Any:
