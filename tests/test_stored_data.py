@@ -9,6 +9,7 @@ import torch
 import yaml
 from nets import relative_error, sites, step, trainer
 from stored_data_writer import (
+    LOPSIDED,
     Gated,
     Mixer,
     Regressor,
@@ -136,6 +137,14 @@ def test_version_4_checkpoints_keep_their_rounding_exactly_and_can_be_saved_agai
     prepared = qat.prepare(nudged_net(), qat.QConfig.static(weight_bits=4, **settings), x)
     prepared.load_state_dict(state)
     for model in (prepared, qat.restore(nudged_net(), state), qat.restore(nudged_net(), prepared.state_dict())):
+        assert relative_error(model.eval()(x), y) < 1e-6
+
+
+def test_a_version_4_checkpoint_with_limits_of_its_own_keeps_its_groups_scales():
+    state, x, y = torch.load(VERSION_1.with_name("version_4") / "lopsided.pt")
+    prepared = qat.prepare(torch.nn.Linear(64, 8), LOPSIDED, x)
+    prepared.load_state_dict(state)
+    for model in (prepared, qat.restore(torch.nn.Linear(64, 8), prepared.state_dict())):
         assert relative_error(model.eval()(x), y) < 1e-6
 
 

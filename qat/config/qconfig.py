@@ -137,15 +137,15 @@ class Weights:
         return replace(self, limits=(-peak, peak))
 
 
+def all_levels(bits: int) -> tuple[int, int]:
+    """With few levels, the one that symmetry leaves out matters. Only a range that may clip can use it."""
+    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+
+
 def _weights(bits: int, observer: WeightObserver | None, **settings: Any) -> Weights:
     are_few = bits in range(2, FEW_BITS + 1)
     spec = Weights(observer or ("learned" if are_few else "current"), bits=bits, **settings)
-    # With few levels, the one that symmetry leaves out matters. Only a range that may clip can use it.
-    return (
-        replace(spec, limits=(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1))
-        if are_few and spec.observer == "learned"
-        else spec
-    )
+    return replace(spec, limits=all_levels(bits)) if are_few and spec.observer == "learned" else spec
 
 
 @dataclass(frozen=True)

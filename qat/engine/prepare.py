@@ -58,7 +58,7 @@ def attach(root: nn.Module, plan: Plan) -> Simulation:
     """Makes `root` run with fake quantization as the plan says, and adds the quantization state to its state dict."""
     _use_torchs_own_ops(root)
     with torch.inference_mode(False):
-        for pretrained in (module for module in root.modules() if hasattr(type(module), "from_pretrained")):
+        for pretrained in (module for module in root.modules() if hasattr(type(module), "save_pretrained")):
             own_memory(pretrained)
         adapters = MergedAdapters(root, plan.merged_adapters)
         simulation = Simulation(root, plan)

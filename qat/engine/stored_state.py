@@ -63,6 +63,13 @@ def _migrate_from_version_1(plan: dict[str, Any]) -> None:
         site["fused_into"] = ids[site["note"]] if site["status"] == "fused" else None
 
 
+def _migrate_group_peaks(plan: dict[str, Any]) -> None:
+    """Before version 5, the highest level set the number of multiples, even where the lowest was further out."""
+    for spec in (site["layer"]["spec"] for site in plan["sites"] if site["layer"]):
+        if spec["group_size"] and spec["limits"] and sum(spec["limits"]) < 0:
+            spec["group_peak"] = spec["group_peak"] // spec["limits"][1] * -spec["limits"][0]
+
+
 def _migrate_nudges(adjustments: Adjustments, earlier: Tensor) -> dict[str, Tensor]:
     """Before version 5, the nudges were floats at the end of the adjustments, and only small layers had them."""
     nudged = {
@@ -97,6 +104,8 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
             )
         if version == 1:
             _migrate_from_version_1(document)
+        if version < 5:
+            _migrate_group_peaks(document)
         if version < 3:
             document["passing_ops"] = _SITES_SINCE_VERSION_3
         return TypeAdapter(Plan).validate_python(document)
@@ -105,10 +114,10 @@ def stored_plan(stored: Mapping[str, Tensor]) -> Plan:
 
 
 def _gained_a_level(earlier: Layer | None, layer: Layer | None) -> bool:
-    """Before version 5, weights of few bits left their lowest level out."""
-    if earlier is None or layer is None or earlier.spec.limits or not layer.spec.is_lopsided:
+    """Before version 5, the presets left the lowest of few levels out, and a group's peak did not allow for it."""
+    if earlier is None or layer is None or not layer.spec.is_lopsided:
         return False
-    spec = replace(layer.spec, limits=None, group_peak=earlier.spec.group_peak)
+    spec = replace(layer.spec, limits=earlier.spec.limits and layer.spec.limits, group_peak=earlier.spec.group_peak)
     return (earlier.shape, earlier.scheme, earlier.spec) == (layer.shape, layer.scheme, spec)
 
 

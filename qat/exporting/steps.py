@@ -86,11 +86,6 @@ def _off(got: Tensor, expected: Tensor, relative: float, more: Tensor | float = 
     return ~(((got - expected).abs() <= allowed) | (got == expected) | (got.isnan() & expected.isnan()))
 
 
-def _with_gradient_of(x: Tensor, value: Tensor) -> Tensor:
-    """For a model that takes gradients inside its `forward`."""
-    return straight_through(x, value)
-
-
 def _share(off: Tensor) -> float:
     return int(off.count_nonzero()) / max(off.numel(), 1)
 
@@ -103,7 +98,7 @@ def _beyond_ties(shares_by_row: Tensor, site: Site) -> float:
 
 
 class _Comparing(Taps):
-    """Compares each tap with the file's value, and goes on from that."""
+    """Compares each tap with the file's value, and goes on from that. Gradients pass, as `forward` may take some."""
 
     def __init__(self, simulation: Simulation, values: dict[str, Tensor | None], steps: Steps) -> None:
         super().__init__(simulation.plan, at_choices=any(key.startswith(CHOICE) for key in values))
@@ -136,12 +131,12 @@ class _Comparing(Taps):
         integers = levels.clone() if planned.spec.wide else levels.round()
         off = (exact.sub_(levels).abs_() > 0.5 + slack) | ~(levels.sub_(integers).abs_() <= slack)
         self.steps.add(planned.name, _share(off))
-        return _with_gradient_of(inner.activation(quantizer, x) if x.requires_grad else x, integers.mul_(own_scale))
+        return straight_through(inner.activation(quantizer, x) if x.requires_grad else x, integers.mul_(own_scale))
 
     def input(self, key: str, site: Site, x: Tensor) -> Tensor:
         if (got := self._files(key, f"{site.name} input", x)) is not None:
             self.steps.add(f"{site.name} input", _share(_off(got, x, _AFTER_FLOAT_OPS)))
-        return x if got is None else _with_gradient_of(x, got)
+        return x if got is None else straight_through(x, got)
 
     def output(self, key: str, site: Site, x: Tensor, call: LayerCall | None) -> Tensor:
         if (got := self._files(key, site.name, x)) is None:
@@ -158,7 +153,7 @@ class _Comparing(Taps):
         else:
             share = float(bool((got - x).norm() > _AFTER_SEQUENCE * x.norm()))
         self.steps.add(site.name, share)
-        return _with_gradient_of(x, got)
+        return straight_through(x, got)
 
     def choose(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         step = f"what {name} reads {here()._replace(op=None, file=None)}"

@@ -20,10 +20,10 @@ class _Substitute(torch.autograd.Function):
         return gradient, None
 
 
-def straight_through(x: Tensor, values: Tensor) -> Tensor:
+def straight_through(x: Tensor, values: Tensor, may_be_sparse: bool = False) -> Tensor:
     """Returns `values`, the rounded form of `x`, and passes their gradient to `x` unchanged."""
     if torch.compiler.is_compiling():
         return values + (x - x.detach())
     if not (x.requires_grad and torch.is_grad_enabled()):
         return values
-    return with_history_of(x, values) if is_plain(x) else _Substitute.apply(x, [values])
+    return with_history_of(x, values) if is_plain(x) and not may_be_sparse else _Substitute.apply(x, [values])

@@ -38,7 +38,7 @@ def channel_peaks(weight: Tensor) -> Tensor:
 
 
 def weight_scale(peaks: Tensor, spec: Weights, blocks: int, bias: Tensor | None, input_scale: Tensor | None) -> Tensor:
-    """The scale of each output channel, `absmax / highest integer`, raised where the int32 bias would overflow.
+    """The scale of each output channel, `absmax / spec.reach`, raised where the int32 bias would overflow.
 
     Without `spec.per_channel`, each of the `blocks` equal blocks of rows shares its largest scale.
     """
@@ -54,7 +54,7 @@ def group_multiples(weight: Tensor, scale: Tensor, spec: Weights) -> Tensor:
     peaks = weight.detach().float().abs().reshape(*weight.shape[:2], -1).amax(2)
     peaks = torch.nn.functional.max_pool1d(peaks, spec.group_size, ceil_mode=True)
     # Without the margin, float error could round an exact multiple up to the next one.
-    return (peaks / (scale[:, None] * (spec.reach / spec.multiples)) - 1e-3).ceil().clamp(1, spec.multiples)
+    return (peaks / (scale[:, None] * spec.integer_range[1]) - 1e-3).ceil().clamp(1, spec.multiples)
 
 
 def per_group(values: Tensor, weight: Tensor, spec: Weights) -> Tensor:

@@ -18,7 +18,7 @@ from qat.analysis.budget import Unit, ranked_units
 from qat.analysis.fused_ops import fused_ops_of
 from qat.analysis.sensitivity import sensitivities
 from qat.config.mapping import QConfigMapping, as_mapping
-from qat.config.qconfig import FEW_BITS, QConfig
+from qat.config.qconfig import FEW_BITS, QConfig, all_levels
 from qat.engine.simulation.simulation import simulation_of
 from qat.support.distributed import Ranks
 from qat.support.errors import ConfigError
@@ -116,7 +116,9 @@ class Search:
         assert base is not None
         has_groups = base.weights.per_channel and self.wide_products.issuperset(unit.ops)
         group_size = _GROUP_SIZE if has_groups else None
-        weights = replace(base.weights, bits=FEW_BITS, observer="learned", limits=None, group_size=group_size)
+        weights = replace(
+            base.weights, bits=FEW_BITS, observer="learned", limits=all_levels(FEW_BITS), group_size=group_size
+        )
         return replace(base, weights=weights)
 
     def _errors(self, model: nn.Module) -> list[float]:

@@ -6,6 +6,7 @@ The compiler's and oneDNN's are in `numerics/fast/`, and those for `.pt2` files 
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -44,11 +45,15 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether it has memory of its own, and no dispatch mode is watching the ops."""
-    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and not torch._C._len_torch_dispatch_stack()
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta
+    return is_dense and not torch._C._len_torch_dispatch_stack()
 
 
 def with_history_of(x: Tensor, values: Tensor) -> Tensor:
-    """`values`, which autograd takes for an alias of the plain tensor `x`. A Python function would be slower."""
+    """`values`, which autograd takes for an alias of the plain tensor `x`. A Python function would be slower.
+
+    Its gradient must be dense.
+    """
     alias = torch.ops.aten._unsafe_view.default(x, x.shape)
     alias.data = values
     return alias
@@ -56,7 +61,8 @@ def with_history_of(x: Tensor, values: Tensor) -> Tensor:
 
 def watch_writes(tensor: Tensor) -> None:
     """Marks its memory as copy-on-write with no other owner. The next write removes the mark, and copies nothing."""
-    torch._lazy_clone(tensor.detach())
+    with suppress(RuntimeError):  # Some allocators' memory cannot be marked. It then always counts as written to.
+        torch._lazy_clone(tensor.detach())
 
 
 def is_watched(tensor: Tensor) -> bool:
@@ -68,8 +74,8 @@ def in_backward() -> bool:
 
 
 def in_func_transform() -> bool:
-    """Whether this runs under `vmap`, `grad` or another of `torch.func`'s transforms."""
-    return torch._C._are_functorch_transforms_active()
+    """Whether this runs under `vmap`, `grad` or another of `torch.func`'s transforms, or in forward-mode autograd."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def overloads_of(op: Any) -> list[Any]:

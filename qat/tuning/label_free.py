@@ -17,6 +17,8 @@ from qat.tuning.distillation import Teacher
 
 #: Adam's step, as a share of a weight's root mean square. Fewer bits leave more to make up for.
 _RELATIVE_RATE, _RELATIVE_RATE_AT_FEW_BITS = 1e-4, 2e-3
+#: Gains and biases are not rounded, so every step of theirs shows at once, and a larger one only adds noise.
+_VECTORS_RATE_AT_FEW_BITS = 2e-4
 _WARM_UP, _CHECKS = 0.1, 5
 #: A check that finds the model worse than after calibration undoes those steps, and multiplies the rates by this.
 _BACKING_OFF = 0.25
@@ -27,10 +29,14 @@ def _optimizer(model: nn.Module, learning_rate: float | None) -> torch.optim.Opt
     weights = [p for p in model.parameters() if p is not simulation.range_steps and p.is_floating_point()]
     trained: list[Any] = [p for p in weights if p.requires_grad] or [p.requires_grad_() for p in weights]
     few_bits = any(site.layer and site.layer.spec.bits <= FEW_BITS for site in simulation.plan.sites)
-    relative = _RELATIVE_RATE_AT_FEW_BITS if few_bits else _RELATIVE_RATE
+    for_vectors, for_matrices = (
+        (_VECTORS_RATE_AT_FEW_BITS, _RELATIVE_RATE_AT_FEW_BITS) if few_bits else (_RELATIVE_RATE, _RELATIVE_RATE)
+    )
     sizes = [float(p.detach().square().mean().sqrt()) for p in trained]
     # A weight that starts at zero, as half of a new adapter does, has no size of its own.
-    rates = (learning_rate or relative * (size or min(filter(None, sizes), default=1.0)) for size in sizes)
+    smallest = min(filter(None, sizes), default=1.0)
+    shares = (for_matrices if p.dim() > 1 else for_vectors for p in trained)
+    rates = (learning_rate or share * (size or smallest) for share, size in zip(shares, sizes, strict=True))
     return torch.optim.Adam([{"params": [p], "lr": lr} for p, lr in zip(trained, rates, strict=True)], fused=True)
 
 

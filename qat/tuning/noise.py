@@ -17,7 +17,7 @@ def _power(x: Tensor) -> float:
 
 
 def _count_clipped(error: Tensor, scale: Tensor) -> int:
-    return int(torch.count_nonzero(error.abs_() > 0.501 * scale))
+    return int(torch.count_nonzero(error.abs_() > 0.501 * scale.abs()))
 
 
 class Noise:

@@ -95,18 +95,56 @@ def test_a_pretrained_decoder_rounds_once_for_all_tokens(roundings):
     model.generate(ids, max_new_tokens=1, pad_token_id=0)
     roundings.reset_mock()
     assert model.generate(ids, min_new_tokens=4, max_new_tokens=4, pad_token_id=0).shape == (2, 10)
-    assert roundings.call_count == 0
+    assert {call.args[0].layer.weight for call in roundings.call_args_list} == {
+        f"transformer.{table}.weight" for table in ("wte", "wpe")
+    }
+    assert max(len(call.args[0].weight) for call in roundings.call_args_list) == 12  # Only the rows of the tokens.
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_large_table_rounds_only_the_rows_that_are_looked_up(sparse, roundings):
-    table, ids = nn.Embedding(5000, 16, padding_idx=0, sparse=sparse), torch.tensor([[0, 7, 7], [4999, 3, 0]])
+@pytest.mark.parametrize("size", [5000, 5])
+def test_a_large_table_rounds_only_the_rows_that_are_looked_up(sparse, size, roundings):
+    table, ids = nn.Embedding(size, 16, padding_idx=0, sparse=sparse), torch.tensor([[0, 2, 2], [size - 1, 3, 0]])
     plain, weights = copy.deepcopy(table), torch.randn(2, 3, 16)
     rows = qat.prepare(table, qat.QConfig.weight_only(), (ids,))(ids)
-    assert roundings.call_args.args[0].weight.shape == (6, 16)
+    assert roundings.call_args.args[0].weight.shape == (min(size, 6), 16)
     scales = (plain.weight.detach().abs().amax(1) / 127).clamp(min=1e-9)
-    expected = torch.fake_quantize_per_channel_affine(plain.weight, scales, torch.zeros(5000).int(), 0, -127, 127)
+    expected = torch.fake_quantize_per_channel_affine(plain.weight, scales, torch.zeros(size).int(), 0, -127, 127)
     torch.testing.assert_close(rows, expected[ids])
     for output in (rows, plain(ids)):
         (output * weights).sum().backward()
     torch.testing.assert_close(table.weight.grad, plain.weight.grad)
+
+
+def test_a_kernel_that_asks_for_writable_memory_does_not_count_as_a_write(roundings):
+    """Compiled ones do."""
+
+    def touching(sources, *settings):
+        sources.weight.data_ptr(), sources.rounding.nudges.data_ptr()
+        return mock.DEFAULT
+
+    x = torch.randn(64, 16)
+    model, roundings.side_effect = calibrated(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 8)), x).eval(), touching
+    with torch.no_grad():
+        model(x), model(x), model(x)
+    assert roundings.call_count == 2
+
+
+def test_a_table_over_a_numpy_array_stays_tied_to_it():
+    array, ids = torch.randn(4, 8).numpy(), torch.arange(4)
+    table = qat.prepare(nn.Embedding.from_pretrained(torch.from_numpy(array)), qat.QConfig.weight_only(), (ids,)).eval()
+    with torch.no_grad():
+        before = table(ids)
+        array *= 2
+        assert torch.equal(table(ids), 2 * before)
+
+
+@pytest.mark.parametrize("qconfig", [qat.QConfig.static(), qat.QConfig.dynamic()])
+def test_derivatives_that_would_come_out_as_zero_are_refused(qconfig):
+    x = torch.randn(8, 4)
+    model = calibrated(nn.Linear(4, 4), x, mapping=qconfig).eval().requires_grad_(False)
+    with pytest.raises(qat.QatError, match="transforms"):
+        torch.func.jacfwd(model)(x)
+    with pytest.raises(qat.QatError, match="forward-mode"), torch.autograd.forward_ad.dual_level():
+        model(torch.autograd.forward_ad.make_dual(x, x))
+    torch.testing.assert_close(torch.func.jacfwd(qat.set_phase(model, fake_quant=False))(x[0]), model.weight)

@@ -197,7 +197,7 @@ def test_per_sample_gradients_of_a_prepared_model_are_refused_with_the_place():
         return torch.func.functional_call(model, parameters, row[None]).sum()
 
     per_sample = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 0))
-    with pytest.raises(qat.QatError, match=r"torch\.func's transforms.*the op 'linear' in module '0'"):
+    with pytest.raises(qat.QatError, match=r"torch\.func's transforms.*module '0'"):
         per_sample(dict(model.named_parameters()), x)
     qat.set_phase(model, fake_quant=False, observe=False)
     assert per_sample(dict(model.named_parameters()), x)["0.weight"].shape == (4, 8, 8)

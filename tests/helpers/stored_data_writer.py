@@ -16,6 +16,7 @@ from torch import nn
 
 import qat
 from qat.cli.main import main
+from qat.config.qconfig import Weights
 
 
 class Tagger(nn.Module):
@@ -165,6 +166,9 @@ class Tied(nn.Module):
         return self.head(self.words(ids).cumsum(1))
 
 
+LOPSIDED = qat.QConfig("static", weights=Weights("learned", bits=4, limits=(-8, 7), group_size=16))
+
+
 def write_version_4():
     """Only checkpoints changed in it."""
     x, stored = torch.randn(64, 3, 6, 6).cumsum(2), {}
@@ -179,6 +183,9 @@ def write_version_4():
     ids = torch.randint(20, (16, 8))
     tied = qat.calibrate(qat.prepare(Tied(), qat.QConfig.weight_only(weight_bits=4), ids), [ids]).eval()
     torch.save((tied.state_dict(), ids, tied(ids).detach()), "tied.pt")
+    x = torch.randn(8, 64)
+    layer = qat.calibrate(qat.prepare(torch.nn.Linear(64, 8), LOPSIDED, x), [x]).eval()
+    torch.save((layer.state_dict(), x, layer(x).detach()), "lopsided.pt")
 
 
 if __name__ == "__main__":

@@ -177,3 +177,11 @@ def test_batch_norm_statistics_are_measured_anew():
     module = Lit()
     trainer(qat.QuantizationAwareTraining(FOUR_BITS), max_epochs=1).fit(module, loader(scale=10))
     assert module.net.lone.running_var.tolist() == pytest.approx([100] * 3, rel=0.15)
+
+
+def test_a_mirrored_group_is_not_reported_as_clipped():
+    x = torch.randn(256, 64)
+    layer = calibrated(nn.Linear(64, 32), x, mapping=qat.QConfig.weight_only(weight_bits=4, group_size=16))
+    (rounding,) = simulation_of(layer).adjustments.roundings.values()
+    assert 0.3 < (rounding.multiples < 0).float().mean() < 0.7
+    assert qat.compare(layer, [x])["layers"][0]["weight_clipped"] < 0.01

@@ -1,7 +1,7 @@
 """Handlers, which decide what happens at the sites of a forward pass.
 
-`forward.py` finds the sites, and a handler does the work there. Training and evaluation use `Quantizing`. Calibration,
-analysis and export each bring a handler of their own, through `Simulation.handled_by`.
+`forward.py` finds the sites, and a handler does the work there. Training uses `Quantizing`, and evaluation
+`Remembering`. Calibration, analysis and export each bring a handler of their own, through `Simulation.handled_by`.
 """
 
 from abc import ABC, abstractmethod

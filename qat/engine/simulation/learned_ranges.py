@@ -1,7 +1,7 @@
 """Trains learned ranges with the model's own optimizer, whichever that is.
 
 The methods are LSQ for weights (Esser et al. 2020, arXiv:1902.08153) and LSQ+ for activations (Bhalgat et al. 2020,
-arXiv:2004.09576). Their gradients are in `numerics/weights.py` and `numerics/activations.py`.
+arXiv:2004.09576). Their gradients are in `rounded.py` and `numerics/activations.py`.
 
 The papers make each scale a parameter. Here one parameter holds the pending update of every range's logarithm. It is
 zero before each optimizer step, and is moved into the ranges after it. So weight decay has nothing to act on, in

@@ -1,4 +1,4 @@
-"""The handler of training and evaluation: fake quantization, and the observers."""
+"""The handler of training: fake quantization, and the observers."""
 
 import copy
 import functools
@@ -13,7 +13,7 @@ from qat.config.schedule import Phase
 from qat.engine.ops import constants
 from qat.engine.ops.recurrent import RecurrentCall
 from qat.engine.ops.weighted import LayerCall
-from qat.engine.planning.plan import Layer, Site
+from qat.engine.planning.plan import Site
 from qat.engine.simulation import learned_ranges, recurrent, weighted
 from qat.engine.simulation.handler import Handler, LayerOutput, Memory, Quantize
 from qat.engine.simulation.rounded import Rounded, on_float_kernels, on_int8_kernels, round_operands
@@ -133,12 +133,12 @@ class Quantizing(Handler):
         if call.function is F.embedding and self._rounds_row_by_row(site, call):
             rows = call.run_in_float()
             return LayerOutput(self.rounded(site, rows.reshape(-1, rows.shape[-1])).weight.view_as(rows))
-        round = functools.partial(self.rounded, site, call.weight, call.bias, folds)
+        operands = functools.partial(self.rounded, site, call.weight, call.bias, folds)
         output = None
-        if self.suits_int8(layer, call):
+        if self.suits_int8(site, call):
             grid = self.grids[site.inputs[0].quantizer] if site.inputs else None
-            output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: round(as_integers=True))
-        return LayerOutput(on_float_kernels(layer, call, round()) if output is None else output, folds)
+            output = on_int8_kernels(layer, call, self.input_factors(site), grid, lambda: operands(as_integers=True))
+        return LayerOutput(on_float_kernels(layer, call, operands()) if output is None else output, folds)
 
     def _rounds_row_by_row(self, site: Site, call: LayerCall) -> bool:
         """Whether a table's rows can be rounded after they are looked up, and are fewer then."""
@@ -147,8 +147,9 @@ class Quantizing(Handler):
         are_independent = spec.per_channel and spec.observer == "current" and not is_tied
         return are_independent and call.arguments.get("max_norm") is None and 0 < call.input.numel() < len(call.weight)
 
-    def suits_int8(self, layer: Layer, call: LayerCall) -> bool:
-        return integer_forward.worthwhile(call.input, call.weight, layer.spec.peak)
+    def suits_int8(self, site: Site, call: LayerCall) -> bool:
+        assert site.layer is not None
+        return integer_forward.worthwhile(call.input, call.weight, site.layer.spec.peak)
 
     def _observe_weight(self, site: Site, weight: Tensor, affine: tuple[Tensor, Tensor] | None) -> None:
         assert site.layer is not None
@@ -203,7 +204,8 @@ class Quantizing(Handler):
     ) -> Rounded:
         owner = self.state.adjustments.rounding_site(site.id) if self.roundings else site.id
         ends = self._learned_ends(self.index.weight_entries.get(owner), self.phases[self.index.active[owner].module])
-        return round_operands(self.sources(site, weight, bias, folds), ends, as_integers)
+        is_table = site.weighted is not None and site.weighted.kind == "lookup"
+        return round_operands(self.sources(site, weight, bias, folds), ends, as_integers, is_table)
 
     # Recurrent layers
 

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from qat.engine.ops import constants
 from qat.engine.ops.weighted import LayerCall
-from qat.engine.planning.plan import Layer, Site
+from qat.engine.planning.plan import Site
 from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.rounded import Rounded
 from qat.engine.simulation.state import QuantizationState
-from qat.numerics.fast import integer_forward
+from qat.numerics.fast.integer_forward import worthwhile
 from qat.support import unchanged
 from qat.support.torch_private import base_of
+
+_RANGES = "ranges"
 
 
 class Results:
@@ -70,23 +72,33 @@ class Remembering(Quantizing):
 
         adjustments = self.state.adjustments
         numbers = [self.state.ranges.state, adjustments.state, adjustments.nudges]
-        self.grids, self.scales, self.peaks, self.weights = self.memory.get("ranges", numbers, read)
+        self.grids, self.scales, self.peaks, self.weights = self.memory.get(_RANGES, numbers, read)
 
-    def _batch_norm_tensors(self, site: Site) -> list[Any]:
+    def finish(self, output: Any) -> Any:
+        self.memory.after_reading([self.state.adjustments.nudges])
+        return super().finish(output)
+
+    def _made_from(self, site: Site, weight: Tensor, bias: Tensor | None) -> list[Tensor] | None:
+        """The model's tensors behind a layer. None if it computes those in each call, or wants their gradients."""
+        own = [weight] if bias is None else [weight, bias]
+        if torch.is_grad_enabled() or not all(isinstance(base_of(x), nn.Parameter) for x in own):
+            return None
         if site.layer is None or (fold := site.layer.fold) is None:
-            return []
+            return own
         if fold.steps:
-            return constants.tensors_of(fold.steps, self.state.root)
+            return own + constants.tensors_of(fold.steps, self.state.root)
         module = self.state.scopes[fold.module].module
-        return [getattr(module, name) for name in fold.tensors if name is not None]
+        return own + [getattr(module, name) for name in fold.tensors if name is not None]
 
-    def suits_int8(self, layer: Layer, call: LayerCall) -> bool:
-        if isinstance(self.weights, ReplicaResults):
+    def suits_int8(self, site: Site, call: LayerCall) -> bool:
+        assert site.layer is not None
+        if isinstance(self.memory, ReplicaResults):
             return False  # The check's few passes would not repay the packing.
-        x, weight, peak = call.input, call.weight, layer.spec.peak
-        if not integer_forward.worthwhile(x, weight, peak, is_kept=True):
-            return super().suits_int8(layer, call)
-        return (_are_stored(weight, call.bias) and unchanged.can_stamp(weight)) or super().suits_int8(layer, call)
+        if _RANGES in self.memory.entries and worthwhile(call.input, call.weight, site.layer.spec.peak, is_kept=True):
+            tensors = self._made_from(site, call.weight, call.bias)
+            if tensors is not None and all(map(unchanged.can_stamp, tensors)):
+                return True
+        return super().suits_int8(site, call)
 
     def rounded(
         self, site: Site, weight: Tensor, bias: Tensor | None = None, folds: bool = False, as_integers: bool = False
@@ -97,13 +109,6 @@ class Remembering(Quantizing):
             bias_copy = result.bias if result.bias is None else result.bias.clone()
             return result._replace(bias=bias_copy, integers=result.integers and result.integers._replace(packed={}))
 
-        if not _are_stored(weight, bias):
+        if (tensors := self._made_from(site, weight, bias)) is None:
             return super().rounded(site, weight, bias, folds, as_integers)
-        tensors = [weight, *([] if bias is None else [bias]), *self._batch_norm_tensors(site)]
         return self.weights.get((site.id, folds, as_integers), tensors, compute)
-
-
-def _are_stored(weight: Tensor, bias: Tensor | None) -> bool:
-    """False if the model computes them anew in each call, or has switched gradients on for a part of it."""
-    stored = isinstance(base_of(weight), nn.Parameter) and (bias is None or isinstance(base_of(bias), nn.Parameter))
-    return stored and not torch.is_grad_enabled()

@@ -100,7 +100,9 @@ def _compute(sources: Sources, form: _Form) -> dict[str, Tensor]:
     return {name: shaped(x, weight) if x.dim() == 2 else x for name, x in results.items()}
 
 
-def round_operands(sources: Sources, ends: Tensor | None = None, as_integers: bool = False) -> Rounded:
+def round_operands(
+    sources: Sources, ends: Tensor | None = None, as_integers: bool = False, is_table: bool = False
+) -> Rounded:
     """`ends` is (ranges, 2), and receives the gradient of learned scales as in LSQ (Esser et al. 2020).
 
     Unlike the paper, we learn the scale's logarithm, and do not rescale its gradient by the layer's size.
@@ -110,7 +112,8 @@ def round_operands(sources: Sources, ends: Tensor | None = None, as_integers: bo
     marks_clipped = marks_clipped and any(x is not None and x.requires_grad for x in (weight, gain, ends))
     results = _compute(sources, _Form(sources.folds, as_integers, marks_clipped, marks_clipped and ends is not None))
 
-    # Backward takes this for the rounded weight. The factors cancel, unless the layer reads its input over them.
+    # Backward takes this for the rounded weight, so it sees neither the nudge nor the rounding.
+    # The factors cancel, unless the layer reads its input over them.
     if torch.is_grad_enabled():
         weight = weighted.with_factors(weight, sources.factors) if as_integers else weight
         weight = weighted.folded(weight, gain) if gain is not None and sources.folds else weight
@@ -122,7 +125,8 @@ def round_operands(sources: Sources, ends: Tensor | None = None, as_integers: bo
     if bias is not None and "bias" in results:
         bias = straight_through(bias, results["bias"])
     if not as_integers:
-        return Rounded(straight_through(weight, results["weight"]), bias, sources.factors, sources.outlier_weight)
+        weight = straight_through(weight, results["weight"], may_be_sparse=is_table)
+        return Rounded(weight, bias, sources.factors, sources.outlier_weight)
     integers = IntegerWeight(results["integers"], results["totals"], results["scale"])
     return Rounded(integer_forward.handle(weight), bias, sources.factors, sources.outlier_weight, integers)
 
@@ -140,11 +144,11 @@ def on_float_kernels(layer: Layer, call: LayerCall, operands: Rounded) -> Tensor
 
 
 def on_int8_kernels(
-    layer: Layer, call: LayerCall, factors: Factors | None, grid: Tensor | None, round: Callable[[], Rounded]
+    layer: Layer, call: LayerCall, factors: Factors | None, grid: Tensor | None, operands: Callable[[], Rounded]
 ) -> Tensor | None:
     """The same from real int8 kernels, which are faster and save less for backward. None where they do not apply.
 
-    `grid` is that of a static layer's input, and None for a dynamic layer. `round` gives the operands as integers.
+    `grid` is that of a static layer's input, and None for a dynamic layer. `operands` gives those as integers.
     """
     x = call.input
     if layer.scheme not in ("static", "dynamic") or call.groups > 1 or layer.by_row or (factors and factors.by_token):
@@ -159,7 +163,7 @@ def on_int8_kernels(
         x = x / factors.over(x)
     if (codes := integer_forward.encode(x, grid)) is None:
         return None
-    weight, bias, _, outlier_weight, integers = round()
+    weight, bias, _, outlier_weight, integers = operands()
     if integers is None or not (integers.scale.sum() < math.inf):
         return None
     output = integer_forward.integer_layer(x, codes, weight, integers, bias, geometry)

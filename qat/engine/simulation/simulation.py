@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from qat.config.names import covers, join, parent
-from qat.engine.intercept.places import place_of
 from qat.engine.intercept.scope import Scope, scopes_for
 from qat.engine.intercept.torch_ao_switches import SwitchingApply
 from qat.engine.planning.plan import Plan
@@ -21,7 +20,7 @@ from qat.engine.simulation.quantizing import Quantizing
 from qat.engine.simulation.range_updates import RangeUpdates
 from qat.engine.simulation.remembering import Remembering, Results
 from qat.engine.simulation.state import QuantizationState
-from qat.support.errors import ConfigError, QatError, first_line
+from qat.support.errors import ConfigError
 from qat.support.examples import Example
 from qat.support.gradients import differentiably
 from qat.support.preserve import RandomState
@@ -135,7 +134,11 @@ class Simulation(QuantizationState):
     def _run(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observing = scope.module.training or self._observes_in_eval
         random_state = None
-        if not (torch.compiler.is_compiling() or in_func_transform()):
+        if torch.compiler.is_compiling():
+            pass
+        elif in_func_transform():
+            self._require_float(scope.name, observing)
+        else:
             random_state = RandomState(self.root) if self.draws.are_wanted and torch.is_grad_enabled() else None
             self._catch_up()
             if not self.samples.is_full and (observing or self.samples.is_calibrating) and scope.key == "":
@@ -144,18 +147,20 @@ class Simulation(QuantizationState):
                 self.require_alike_calls(scope.name)
         handler = self._usual_handler(observing) if self._make_handler is None else self._make_handler()
         run = functools.partial(ForwardPass(self, handler).run, scope)
-        try:
-            output = differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
-        except RuntimeError as error:
-            if isinstance(error, QatError) or not in_func_transform():
-                raise
-            raise ConfigError(
-                f"Fake quantization fails under torch.func's transforms ({first_line(error)}): {place_of(error)}. "
-                "Loop over the samples with torch.autograd.grad, or switch it off with qat.set_phase."
-            ) from error
+        output = differentiably(run, args, kwargs) if self.plan.takes_gradients else run(args, kwargs)
         if random_state is not None:
             self.draws.add(random_state, output, args, kwargs)
         return output
+
+    def _require_float(self, module: str, observing: bool) -> None:
+        """The kernels detach their inputs, so a transform would silently get derivatives of zero."""
+        for name in self.quantized_modules:
+            phase = self.phases[name]
+            if covers(module, name) and (phase.fake_quant or (observing and phase.observe)):
+                raise ConfigError(
+                    f"Quantization fails under torch.func's transforms and forward-mode autograd: module {name!r} has "
+                    "it on. Loop over the samples with torch.autograd.grad, or switch it off with qat.set_phase."
+                )
 
     def _usual_handler(self, observing: bool) -> Handler:
         if torch.compiler.is_compiling() or in_func_transform():

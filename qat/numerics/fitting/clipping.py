@@ -67,7 +67,8 @@ def group_multiples(weight: Tensor, scale: Tensor, spec: Weights, importance: Te
     """
     size = spec.group_size
     assert size is not None
-    unclipped = weights.group_multiples(weight, scale, spec)
+    stretch = spec.reach / spec.multiples / spec.integer_range[1]  # A lopsided grid reaches further on one side.
+    unclipped = weights.group_multiples(weight, scale * stretch, spec)
     steps = range(-1, spec.multiples // 4 + 1)
     tried = torch.stack([(unclipped - step).clamp(1, spec.multiples) for step in steps])
     tried = torch.cat((tried, -tried)) if spec.is_lopsided else tried
