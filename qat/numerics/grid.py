@@ -40,9 +40,9 @@ def symmetric_scale(peak: Tensor, intervals: Tensor | float, smallest: float) ->
 
 
 def unbounded_integers(x: Tensor, scale: Tensor | float) -> Tensor:
-    return (x / scale).round_()
+    return torch.round(x / scale)
 
 
 def to_integers(x: Tensor, scale: Tensor | float, lowest: Tensor | float, highest: Tensor | float) -> Tensor:
     """Divides, rounds half to even and saturates, as ONNX QuantizeLinear does. The result is fp32."""
-    return unbounded_integers(x, scale).clamp_(lowest, highest)  # type: ignore[arg-type]
+    return unbounded_integers(x, scale).clamp(lowest, highest)  # type: ignore[arg-type]

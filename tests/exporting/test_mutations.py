@@ -146,7 +146,7 @@ def swapped_rows(layer):
 def one_weight(layer):
     values = numpy_helper.to_array(layer.weight)
     changed = values.astype(numpy.int8).reshape(-1)
-    changed[numpy.abs(changed).argmax()] *= -1
+    changed[numpy.abs(changed).argmax()] ^= -1  # Not its negative, which for -8 in four bits is -8 again.
     layer.weight.CopyFrom(
         numpy_helper.from_array(changed.reshape(values.shape).astype(values.dtype), layer.weight.name)
     )
