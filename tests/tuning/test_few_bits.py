@@ -185,3 +185,23 @@ def test_a_mirrored_group_is_not_reported_as_clipped():
     (rounding,) = simulation_of(layer).adjustments.roundings.values()
     assert 0.3 < (rounding.multiples < 0).float().mean() < 0.7
     assert qat.compare(layer, [x])["layers"][0]["weight_clipped"] < 0.01
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("tune_rounding", [False, True])
+def test_a_stack_of_filters_with_one_large_tap_keeps_its_gain(sign, tune_rounding):
+    """As MobileNet's are. The grid has one level less above zero than below."""
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1, groups=8, bias=False) for _ in range(12)))
+    for layer in model:
+        layer.weight.data.mul_(0.003)[:, 0, 1, 1] = sign
+    x = torch.randn(16, 8, 8, 8)
+    expected, qconfig = model(x), qat.QConfig.weight_only(weight_bits=4, tune_rounding=tune_rounding)
+    assert relative_error(calibrated(model, x, mapping=qconfig)(x), expected) < 0.1
+
+
+def test_plain_rounding_to_few_bits_corrects_only_each_layers_own_bias():
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32)), torch.randn(512, 32)
+    plain, seen = copy.deepcopy(model), []
+    calibrated(model, x, mapping=qat.QConfig.weight_only(weight_bits=4, tune_rounding=False))
+    model[2].register_forward_pre_hook(lambda module, args: seen.append(args[0]))
+    torch.testing.assert_close(model(x).mean(0), plain[2](seen[0]).mean(0), rtol=0, atol=1e-5)

@@ -54,7 +54,8 @@ def weight_peaks(rows: Tensor, spec: Weights, importance: Tensor | float = 1.0, 
     peaks = rows.abs().amax(dim=1)
     if spec.group_size:
         return _GROUPED_PEAK * spec.reach / spec.peak * peaks
-    tried = peaks * torch.linspace(1, 0.3, 15, device=rows.device)[:, None]
+    # A lopsided grid must be wider than the absmax to hold a positive one. Over many layers, that loss would add up.
+    tried = peaks * torch.linspace(1, 0.3, 15, device=rows.device)[:, None] * (spec.reach / spec.integer_range[1])
     scales = (tried / spec.reach).clamp(min=1e-30)[..., None]
     errors = torch.stack([_squared_errors(rows, s, spec, importance).pow_(1 + cautious).sum(1) for s in scales])
     return tried.gather(0, errors.argmin(dim=0, keepdim=True))[0]

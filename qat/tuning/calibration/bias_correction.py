@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from qat.config.qconfig import FEW_BITS
 from qat.engine.ops.op import Arguments
 from qat.engine.ops.weighted import LayerCall
 from qat.engine.planning.plan import Layer
@@ -56,4 +57,8 @@ def bias_correction(
             inherited += found[1].roll(index, dims=0)  # Batches of one sample fill the halves in turn.
             count += x.numel()
     over_ranks([own, inherited, count])
-    return (own.sum(0) + agreed(*inherited)) / count if count else None
+    if not count:
+        return None
+    # Without a refit, correcting so large an inherited error left MobileNetV2 a fifth of its logits' spread.
+    is_noisy = layer.spec.bits <= FEW_BITS and not layer.spec.tune_rounding
+    return (own.sum(0) if is_noisy else own.sum(0) + agreed(*inherited)) / count

@@ -160,8 +160,7 @@ class _Calibration:
             folded = site.layer.fold is not None and not spec.per_channel
             if entry in simulation.index.learned and id in self.weights and not (folded or spec.group_size):
                 rows = quantizing.equalized(site, self.weights[id]).reshape(self.ranges.sizes[entry], -1)
-                ends = clipping.weight_peaks(rows, spec)[:, None].expand(-1, 2)
-                self.ranges.clip(entry, ends, ends)
+                self.ranges.set_peaks(entry, clipping.weight_peaks(rows, spec))
 
     def clip_activations(self) -> None:
         """Narrows the activation ranges from histograms. The same pass records the tapes."""
