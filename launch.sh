@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # ./launch.sh [KEY=VALUE ...]                     install on first use, then `qat train`
 # ./launch.sh quantize|convert|evaluate|... ...   the other commands
-# ./launch.sh test [PYTEST ARGS]                  lint, types and tests; -m "not slow" leaves out the slow ones
+# ./launch.sh test [PYTEST ARGS]                  lint, types and tests; -m "not slow" runs fewer, and --exhaustive all
 # ./launch.sh gpu                                 the CUDA tests and the GPU benchmark
 # ./launch.sh bench                               training, memory and inference beside the peers
 #

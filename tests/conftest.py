@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,6 +13,18 @@ import torch
 import qat  # noqa: F401  (switches the libraries' telemetry off before any test imports them)
 
 gc.set_threshold(100_000)  # Full collections would take a quarter of the time of imports and of tracing.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the tests that exhaustive.txt lists")
+
+
+def pytest_collection_modifyitems(config, items):
+    lines = Path(__file__).with_name("exhaustive.txt").read_text("utf-8").splitlines()
+    listed = tuple(f"tests/{line}" for line in lines if line and not line.startswith("#"))
+    if not config.option.exhaustive:
+        for item in (item for item in items if item.nodeid.startswith(listed)):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
 
 
 def pytest_runtest_setup(item):

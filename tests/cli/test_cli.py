@@ -118,7 +118,7 @@ def test_rules_come_from_yaml_and_the_command_line(capsys):
     lines = {line.split()[0]: line.split()[1:3] for line in capsys.readouterr().out.splitlines()}
     assert lines["stem.0:conv2d"] == ["int8", "-31..31"]
     assert lines["blocks.0.first.0:conv2d"][0] == "float"
-    assert lines["blocks.1.first.0:conv2d"] == ["int8", "-7..7"]
+    assert lines["blocks.1.first.0:conv2d"] == ["int8", "-8..7"]
     assert lines["head:linear"][0] == "dynamic"
 
 

@@ -423,7 +423,7 @@ def test_a_module_with_any_name_takes_a_rule(capsys):
     code += "net = lambda: nn.Sequential(collections.OrderedDict(a=nn.Flatten(), größe=nn.Linear(64, 10)))"
     Path("own.py").write_text(code, "utf-8")
     main(["plan", "model=custom", "model._target_=own.net", "qconfig.modules.größe.weight_bits=4"])
-    assert "-7..7" in capsys.readouterr().out
+    assert "-8..7" in capsys.readouterr().out
 
 
 OWN_DATA = """

@@ -30,15 +30,20 @@ ON_PHONES = [*((seed, "litert") for seed in (3, 17, 23, 31)), *((seed, "executor
 needs_converters = pytest.mark.skipif(not importlib.util.find_spec("litert_torch"), reason="needs LiteRT's converter")
 
 
-@pytest.mark.parametrize(
-    ("seed", "planned_for"),
-    [
-        *((seed, PLANNED_FOR) for seed in SEEDS),
-        *(pytest.param(*case, marks=[pytest.mark.slow, needs_converters]) for case in ON_PHONES),
-    ],
-)
+@pytest.mark.slow
+@needs_converters
+@pytest.mark.parametrize(("seed", "planned_for"), ON_PHONES)
+def test_a_random_graph_that_once_failed_on_a_phone(seed, planned_for):
+    check_graph(seed, planned_for)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulation(seed):
+    check_graph(seed, PLANNED_FOR)
+
+
 @torch.no_grad()
-def test_a_random_graph_is_float_without_fake_quant_and_its_file_is_its_simulation(seed, planned_for):
+def check_graph(seed, planned_for):
     model, draw = RandomGraph(seed).eval(), random.Random(seed)
     plain, story = copy.deepcopy(model), (model.program, model.outputs)
 
