@@ -44,7 +44,7 @@ def watch(tensors: Iterable[Tensor]) -> None:
     """Call it after ops that only read these stamped tensors. Some ask for writable memory all the same."""
     with _lock:
         for x in tensors:
-            if x.numel() and not is_watched(x):
+            if x.numel() and can_stamp(x) and not is_watched(x):
                 watch_writes(x)
 
 
