@@ -90,8 +90,9 @@ def test_small_optimizer_steps_keep_the_gain():
     layer, x = nn.Linear(128, 32), correlated(2048, 128, rank=4)
     expected, model = layer(x).detach(), calibrated(copy.deepcopy(layer), x, mapping=FOUR_BITS)
     before = relative_error(model(x), expected)
+    level = simulation_of(model).ranges.peaks()[-32:, None] / FOUR_BITS.weights.reach
     with torch.no_grad():
-        model.weight += 0.02 * model.weight.std() * torch.randn_like(model.weight)
+        model.weight += 0.2 * level * torch.empty_like(model.weight).uniform_(-1, 1)
     assert relative_error(model(x), expected) < 1.05 * before
 
 
