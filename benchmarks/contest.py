@@ -6,7 +6,6 @@ import torchvision
 import transformers
 from torch import Tensor, nn
 
-CNNS = ("resnet18", "resnet50", "mobilenet_v2", "mobilenet_v3_small", "efficientnet_b0")
 TRANSFORMERS = ("vit_tiny", "distilbert", "bert_base")
 
 

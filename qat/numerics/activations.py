@@ -93,7 +93,7 @@ def _values_on_grid(x: Tensor, grid: Tensor, factors: Tensor | None) -> Tensor:
     scale = scale if factors is None else scale * factors
     active = x.float().clamp(floor, ceiling)
     values = unbounded_integers(active, scale).clamp_(lowest, highest).mul_(scale)
-    return values.add_(active.sub_(active)).to(x.dtype)
+    return values.add_(active.sub_(active)).to(x.dtype)  # As in `_round_to_grid`, an infinity gives a NaN.
 
 
 def own_grid(x: Tensor, by_row: bool) -> tuple[Tensor, Tensor, Tensor]:

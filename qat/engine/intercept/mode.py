@@ -31,10 +31,7 @@ class Frame:
 
     def advance(self, flow: Flow, label: str) -> int | None:
         """The id of the site or call that comes next under that label. None if there is none."""
-        if self.state is None:
-            return None
-        if (found := flow.edges.get((self.state, self.training, label))) is None:
-            found = flow.follow(self.state, self.training, label)
+        found = None if self.state is None else flow.follow(self.state, self.training, label)
         if found is not None:
             self.state = found
         return found
@@ -117,7 +114,7 @@ class Walker(TorchFunctionMode):
                 result = self._dispatch(self.frame, scope.forward, whole, args, kwargs)
         finally:
             self.frame = outer
-        if outer is not None and outer.from_input is not None:
+        if outer is not None:
             outer.note_from_input(result)
         return result
 
